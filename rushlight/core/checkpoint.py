@@ -1,0 +1,15 @@
+"""What every model file becomes: GGUF's metadata keys and GGUF's tensor names, whatever the file was."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rushlight.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    # Values are Python numbers, strings, bytes and lists. The `tokenizer.*` keys describe the vocabulary.
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+    files: tuple[Path, ...] = ()  # every file that it reads from

@@ -1,0 +1,53 @@
+"""What this process may use: cores and memory, counting affinity and container limits."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+MAX_THREADS = 256
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def default_threads(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+    """The least of the physical cores, the affinity mask and the container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, MAX_THREADS]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _groups(cgroups, membership, "cpu"):
+        match _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us") + _numbers(group, "cpu.cfs_period_us"):
+            case [quota, period]:
+                limits.append(quota // period)
+    return max(1, min(limits))
+
+
+def available_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+    """Bytes that could be allocated without swapping or passing the container's limit."""
+    limits = [psutil.virtual_memory().available]
+    for group in _groups(cgroups, membership, "memory"):
+        limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _groups(cgroups: Path, membership: Path, controller: str) -> list[Path]:
+    """The control groups (v2 and v1) whose limits bind this process: its own and those above it."""
+    groups = [cgroups, cgroups / controller]
+    for line in _read(membership).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers == "" or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            groups += [cgroups / (controller if controllers else "") / part for part in (own, *own.parents)]
+    return groups
+
+
+def _numbers(group: Path, name: str) -> list[int]:
+    """The numbers in a limit file. "max" and -1, which mean no limit, are left out."""
+    return [int(word) for word in _read(group / name).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

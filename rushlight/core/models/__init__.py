@@ -1,0 +1,1 @@
+"""One transformer, and a small file per family that states what differs."""

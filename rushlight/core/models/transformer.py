@@ -1,0 +1,155 @@
+"""The one forward pass. It takes the next tokens of any number of sequences and extends their caches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rushlight.core.backends.ops import Ops, Program, Rows, Span
+from rushlight.core.cache import Cache, CacheShape, CacheType
+from rushlight.core.config import Config
+from rushlight.core.models.block import Block
+from rushlight.core.models.rotary import Turns
+from rushlight.core.models.weights import Linear, Weights
+from rushlight.core.tensor import Floats, Tensor
+from rushlight.errors import RushlightError
+
+BATCH_ROWS = 256  # rows in one pass: enough to hide the reading of the weights, few enough to stay in cache
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The next stretch of one sequence. What sees itself in both directions must come in one piece."""
+
+    cache: Cache
+    tokens: list[int] | Floats  # ids, or rows [n, hidden] like those of `Transformer.embed`
+    outputs: int = 1  # results are wanted for this many of its last tokens
+    prompt_length: int = 0  # of the whole sequence; matters only where the mask is "prompt"
+    segments: list[int] | None = None  # BERT's token types, 0 where not given
+
+
+class Transformer:
+    """Not for two threads at once. A result is the backend's scratch memory, valid until the next pass."""
+
+    def __init__(self, ops: Ops, config: Config, tensors: Mapping[str, Tensor], cache_type: CacheType = "f16") -> None:
+        self.ops, self.config = ops, config
+        weights = self.weights = Weights(ops, config, tensors)
+        self.token_table = weights.tensor("token_embd.weight", config.vocab_size, config.hidden)
+        self.position_table, self.segment_table = (
+            weights.tensor(name, None, config.hidden) if name in weights else None
+            for name in ("position_embd.weight", "token_types.weight")
+        )
+        # An encoder never returns to a layer's keys, so all of its layers share one layer of cache.
+        cached_layers = 1 if config.mask == "full" else config.layers
+        self.cache_shape = CacheShape(cached_layers, config.kv_heads, config.head_dim, cache_type)
+        self.input_norm = weights.norm("token_embd_norm", config.hidden)
+        self.blocks = [
+            Block(Weights(ops, config, tensors, f"blk.{index}."), index, self.cache_shape)
+            for index in range(config.layers)
+        ]
+        self.output_norm = weights.norm("output_norm", config.hidden, required=config.residual != "post")
+        self.turns = {rotary: Turns(rotary, config.head_dim) for rotary in config.rotaries if rotary}
+        self._hidden_program, self._logits_program = ops.compile(self._hidden), ops.compile(self._logits)
+        self._start = self._cache_with_prefix()
+
+    def _hidden(self, x: Rows, *turns: Rows) -> Rows:
+        turns_of = dict(zip(self.turns, turns, strict=True))
+        x = self.input_norm(x)
+        for block in self.blocks:
+            rotary = block.attention.rotary
+            x = block(x, turns_of[rotary] if rotary else None, last=block is self.blocks[-1])
+        return self.output_norm(x)
+
+    def _logits(self, x: Rows, *turns: Rows) -> Rows:
+        logits = self.head(self._hidden(x, *turns))
+        return self.ops.cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
+
+    @cached_property
+    def head(self) -> Linear:
+        """Loaded on first use, since a model that only embeds has no need of it."""
+        name = "output" if "output.weight" in self.weights else "token_embd"
+        return self.weights.linear(self.config.hidden, {name: self.config.vocab_size})
+
+    def logits(self, feeds: Sequence[Feed]) -> Floats:
+        """[outputs of all feeds, vocabulary]."""
+        return self._run(self._logits_program, feeds)
+
+    def hidden(self, feeds: Sequence[Feed]) -> Floats:
+        """[outputs of all feeds, hidden], after the final norm."""
+        return self._run(self._hidden_program, feeds)
+
+    def new_cache(self) -> Cache:
+        return self._start.fork(self.prefix_slots)
+
+    @property
+    def prefix_slots(self) -> int:
+        """A P-Tuning prefix fills the first slots of every cache. Positions count from the slot after it."""
+        return self._start.length
+
+    def embed(self, ids: list[int]) -> Floats:
+        """The rows that stand for these ids, before any position is added."""
+        if not 0 <= min(ids) <= max(ids) < self.config.vocab_size:
+            wrong = next(token for token in ids if not 0 <= token < self.config.vocab_size)
+            raise RushlightError(f"token id {wrong} is outside the vocabulary of {self.config.vocab_size}")
+        rows = self.token_table.take(ids)
+        return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
+
+    def inputs(self, feeds: Sequence[Feed]) -> tuple[list[Span], list[Floats]]:
+        """What a program takes: the spans, then the input rows and the turns of each rotary in `self.turns`."""
+        spans, rows = [], []
+        positions: list[int] = []
+        prompt_lengths: list[int] = []
+        for feed in feeds:
+            count, first = len(feed.tokens), feed.cache.length - self.prefix_slots
+            if first + count > self.config.context:
+                raise RushlightError(f"{first + count} tokens do not fit the context of {self.config.context}")
+            mutual = {"causal": 0, "prompt": feed.prompt_length - 1, "full": first + count}[self.config.mask]
+            if not 0 <= feed.outputs <= count or count == 0 or mutual > first + count:
+                raise ValueError("a feed needs tokens, no more outputs than tokens, and all of a two-way prompt")
+            feed.cache.reserve(feed.cache.length + count)
+            spans.append(Span(feed.cache, count, feed.outputs, self.prefix_slots + mutual))
+            rows.append(self._input_rows(feed, first))
+            positions += range(first, first + count)
+            prompt_lengths += [feed.prompt_length] * count
+        turns = [turns(np.array(positions), np.array(prompt_lengths)) for turns in self.turns.values()]
+        return spans, [np.concatenate(rows), *turns]
+
+    def _input_rows(self, feed: Feed, first: int) -> Floats:
+        x = self.embed(feed.tokens) if isinstance(feed.tokens, list) else feed.tokens
+        if x.shape[1:] != (self.config.hidden,):
+            raise RushlightError(f"embedding rows must have shape [n, {self.config.hidden}], not {list(x.shape)}")
+        if table := self.position_table:
+            if first + len(x) > table.rows:
+                raise RushlightError(f"{first + len(x)} tokens do not fit the model's {table.rows} positions")
+            x = x + table.decode(table.read(first, first + len(x)))
+        if table := self.segment_table:
+            x = x + table.floats()[np.minimum(feed.segments or 0, table.rows - 1)]
+        return x
+
+    def _run(self, program: Program, feeds: Sequence[Feed]) -> Floats:
+        spans, inputs = self.inputs(feeds)
+        result = program(spans, *inputs)
+        for span in spans:  # only now, so that an interrupted pass leaves every cache as it was
+            span.cache.length += span.count
+        return result
+
+    def _cache_with_prefix(self) -> Cache:
+        cache, config = self.ops.new_cache(self.cache_shape), self.config
+        if "prefix_kv.weight" not in self.weights:
+            return cache
+        # [layer's keys, layer's values, next layer's keys ..., kv heads, slots, head_dim], already turned
+        prefix = self.weights.tensor("prefix_kv.weight", 2 * config.layers, config.kv_heads, None, config.head_dim)
+        slots = prefix.shape[2]
+
+        def store(queries: Rows, *kv: Rows) -> Rows:
+            for block, k, v in zip(self.blocks, kv[::2], kv[1::2], strict=True):
+                mixed = self.ops.attend(queries, k, v, block.attention.attention)
+            return mixed
+
+        cache.reserve(slots)
+        queries = np.zeros((slots, config.heads * config.head_dim), np.float32)
+        kv = prefix.floats().swapaxes(1, 2).reshape(2 * config.layers, slots, -1)
+        self.ops.compile(store)([Span(cache, slots, 0)], queries, *kv)
+        cache.length = slots
+        return cache

@@ -1,0 +1,74 @@
+"""A weight tensor as it is stored, read a few rows at a time and only when asked."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+__all__ = ["Bytes", "Floats", "Ints", "Tensor", "TensorType", "row_bytes"]
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+
+SLAB_VALUES = 1 << 23  # what `Tensor.slabs` hands out at once: 32 MB as floats
+
+
+def row_bytes(kind: TensorType, columns: int) -> int:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return columns // block_values * block_bytes
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`shape` is in NumPy's order, so a matrix is [outputs, inputs]. All axes but the last count as rows."""
+
+    type: TensorType
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Bytes]  # rows start..stop as stored: [stop - start, row bytes]
+    release: Callable[[], None] = lambda: None  # gives the file's mapped pages back to the system
+
+    @classmethod
+    def from_bytes(
+        cls, kind: TensorType, shape: tuple[int, ...], data: Bytes, release: Callable[[], None] = lambda: None
+    ) -> "Tensor":
+        rows = data.reshape(math.prod(shape[:-1]), row_bytes(kind, shape[-1]))
+        return cls(kind, shape, lambda start, stop: rows[start:stop], release)
+
+    @classmethod
+    def from_floats(cls, values: NDArray[np.floating]) -> "Tensor":
+        return cls.from_bytes(TensorType.F32, values.shape, np.ascontiguousarray(values, np.float32).view(np.uint8))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * row_bytes(self.type, self.columns)
+
+    def slabs(self) -> Iterator[tuple[int, int]]:
+        """Row ranges that cover the tensor in bounded memory. All but the last are a multiple of 32 rows."""
+        step = max(1, SLAB_VALUES // self.columns // 32) * 32
+        for start in range(0, self.rows, step):
+            yield start, min(start + step, self.rows)
+            self.release()
+
+    def decode(self, stored: Bytes) -> Floats:
+        """Stored rows of this tensor as [rows, columns] floats."""
+        values: Floats = gguf.dequantize(np.ascontiguousarray(stored), self.type)
+        return values
+
+    def floats(self) -> Floats:
+        return self.decode(self.read(0, self.rows)).reshape(self.shape)
+
+    def take(self, rows: list[int]) -> Floats:
+        return self.decode(np.concatenate([self.read(row, row + 1) for row in rows]))

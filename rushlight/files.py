@@ -1,0 +1,56 @@
+"""Reading the user's text, and writing files so that a failure loses nothing."""
+
+import io
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from rushlight.errors import RushlightError
+
+
+def decode_text(data: bytes, source: str, encoding: str = "utf-8-sig") -> str:
+    """Bytes as text, without a byte-order mark and with every line ending as a newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeDecodeError as error:
+        offset = len(data) - len(error.object) + error.start
+        raise RushlightError(
+            f"{source} is not {error.encoding} text (byte {offset}); save it as UTF-8 or pass --encoding"
+        ) from None
+    except (LookupError, UnicodeError) as error:
+        raise RushlightError(f"cannot read {source} as {encoding}: {error}") from None
+
+
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path), encoding)
+    except OSError as error:
+        raise RushlightError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole. A private one is readable by its owner alone."""
+    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    mode = 0o600 if private else 0o666
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise RushlightError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def cache_folder() -> Path:
+    """Where things that can be made again are kept."""
+    return Path(os.environ.get("RUSHLIGHT_CACHE") or platformdirs.user_cache_path("rushlight"))
