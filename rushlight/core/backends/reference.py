@@ -118,7 +118,7 @@ class ReferenceOps:
             weights /= weights.sum(1, keepdims=True)
         y = np.zeros_like(x)
         try:
-            for self.expert in np.unique(chosen).tolist():  # noqa: B020
+            for self.expert in np.unique(chosen).tolist():
                 rows, ranks = np.nonzero(chosen == self.expert)
                 y[rows] += weights[rows, ranks, None] * expert(x[rows])
         finally:
