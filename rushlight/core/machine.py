@@ -5,7 +5,10 @@ from pathlib import Path
 
 import psutil
 
+from rushlight.errors import RushlightError
+
 MAX_THREADS = 256
+SMALL_BYTES = 64 << 20  # not worth asking the system about
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -28,6 +31,11 @@ def available_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> 
     for group in _groups(cgroups, membership, "memory"):
         limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
     return min(limits)
+
+
+def require_memory(needed: int, purpose: str) -> None:
+    if needed > SMALL_BYTES and needed > (free := available_memory()):
+        raise RushlightError(f"{purpose} needs {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is available")
 
 
 def _groups(cgroups: Path, membership: Path, controller: str) -> list[Path]:

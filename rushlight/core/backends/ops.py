@@ -49,6 +49,7 @@ class Ops(Protocol):
     name: str
     isa: str
     threads: int
+    fingerprint: str  # cache pages mean the same to any backend that has the same one
 
     def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
         """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix per expert."""

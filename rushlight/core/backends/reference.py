@@ -44,6 +44,7 @@ class Matrix:
 class ReferenceOps:
     name = "numpy"
     isa = "numpy"
+    fingerprint = "numpy-1"
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads

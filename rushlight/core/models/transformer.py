@@ -9,6 +9,7 @@ import numpy as np
 from rushlight.core.backends.ops import Ops, Program, Rows, Span
 from rushlight.core.cache import Cache, CacheShape, CacheType
 from rushlight.core.config import Config
+from rushlight.core.machine import require_memory
 from rushlight.core.models.block import Block
 from rushlight.core.models.rotary import Turns
 from rushlight.core.models.weights import Linear, Weights
@@ -34,6 +35,9 @@ class Transformer:
 
     def __init__(self, ops: Ops, config: Config, tensors: Mapping[str, Tensor], cache_type: CacheType = "f16") -> None:
         self.ops, self.config = ops, config
+        require_memory(
+            sum(ops.matrix_bytes(tensor) for name, tensor in tensors.items() if _is_loaded(name, tensors)), "this model"
+        )
         weights = self.weights = Weights(ops, config, tensors)
         self.token_table = weights.tensor("token_embd.weight", config.vocab_size, config.hidden)
         self.position_table, self.segment_table = (
@@ -87,11 +91,18 @@ class Transformer:
         """A P-Tuning prefix fills the first slots of every cache. Positions count from the slot after it."""
         return self._start.length
 
+    def check(self, tokens: list[int] | Floats) -> None:
+        vocab_size, hidden = self.config.vocab_size, self.config.hidden
+        if isinstance(tokens, list):
+            for token in tokens:
+                if not 0 <= token < vocab_size:
+                    raise RushlightError(f"token id {token} is outside the vocabulary of {vocab_size}")
+        elif tokens.shape[1:] != (hidden,):
+            raise RushlightError(f"embedding rows must have shape [n, {hidden}], not {list(tokens.shape)}")
+
     def embed(self, ids: list[int]) -> Floats:
         """The rows that stand for these ids, before any position is added."""
-        if not 0 <= min(ids) <= max(ids) < self.config.vocab_size:
-            wrong = next(token for token in ids if not 0 <= token < self.config.vocab_size)
-            raise RushlightError(f"token id {wrong} is outside the vocabulary of {self.config.vocab_size}")
+        self.check(ids)
         rows = self.token_table.take(ids)
         return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
 
@@ -117,8 +128,7 @@ class Transformer:
 
     def _input_rows(self, feed: Feed, first: int) -> Floats:
         x = self.embed(feed.tokens) if isinstance(feed.tokens, list) else feed.tokens
-        if x.shape[1:] != (self.config.hidden,):
-            raise RushlightError(f"embedding rows must have shape [n, {self.config.hidden}], not {list(x.shape)}")
+        self.check(x)
         if table := self.position_table:
             if first + len(x) > table.rows:
                 raise RushlightError(f"{first + len(x)} tokens do not fit the model's {table.rows} positions")
@@ -153,3 +163,8 @@ class Transformer:
         self.ops.compile(store)([Span(cache, slots, 0)], queries, *kv)
         cache.length = slots
         return cache
+
+
+def _is_loaded(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """The token table stays in its file, unless it is the output head too."""
+    return name != "token_embd.weight" or "output.weight" not in tensors

@@ -1,0 +1,1 @@
+"""Token generation: jobs, the engine that batches them, reuse of their caches, and speculation."""
