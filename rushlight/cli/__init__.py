@@ -1,1 +1,28 @@
-"""The `rushlight` command."""
+"""The `rushlight` command. Each of `COMMANDS` is a function in the module of the same name.
+
+A command's module imports NumPy and the API inside that function, so that help and completion stay quick.
+"""
+
+import os
+import sys
+from typing import NoReturn
+
+COMMANDS = (
+    "generate",
+    "tokenize",
+)
+
+
+def main() -> NoReturn:
+    """Exits with 0 when done, 1 for bad input or a failure, 2 for bad usage and 130 when interrupted."""
+    try:
+        from rushlight.cli.app import run
+
+        status = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        status = 130
+    try:
+        sys.stdout.flush()
+    except OSError:  # already dealt with; Python must not try again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)

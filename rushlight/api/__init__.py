@@ -1,0 +1,1 @@
+"""What joins text to the core: loading, generation and conversations. `rushlight.__all__` names the public part."""

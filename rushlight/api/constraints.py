@@ -1,0 +1,80 @@
+"""Output held to a JSON schema, a regular expression or a grammar: a sampler stage over llguidance."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from rushlight.core.sampling import Candidates
+from rushlight.errors import RushlightError, log
+from rushlight.tokenizers.protocol import Tokenizer
+
+LONGEST_SOURCE = 1_000_000  # characters
+# Left free, a small model can spend its whole reply on blanks between two fields.
+JSON_BLANKS = r"[\x20\x0A\x0D\x09]{1,40}"
+
+
+class _Vocabulary:
+    """A tokenizer as `llguidance.TokenizerWrapper` reads it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.tokenizer = tokenizer
+        self.eos_token_id = min(tokenizer.end_ids)
+        self.tokens = [tokenizer.token_bytes(token) if token < tokenizer.size else b"" for token in range(size)]
+        self.special_token_ids = [
+            token for token in range(tokenizer.size) if not self.tokens[token] or token in tokenizer.end_ids
+        ]
+        for token in self.special_token_ids:
+            self.tokens[token] = tokenizer.piece(token).encode()
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+
+def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> llguidance.LLTokenizer:
+    if not tokenizer.end_ids:
+        raise RushlightError("constrained output needs an end-of-text token, and this model has none")
+    wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, size))
+    return llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
+
+
+class Constraint:
+    """Keeps the candidates that can continue a match. An end id is among them only when the match is whole."""
+
+    def __init__(self, vocabulary: llguidance.LLTokenizer, kind: Any, source: str | dict[str, Any]) -> None:
+        self.kind = kind
+        try:
+            text = source if isinstance(source, str) else json.dumps(source)
+            if len(text) > LONGEST_SOURCE:
+                raise ValueError(f"it has {len(text):,} characters, and the limit is {LONGEST_SOURCE:,}")
+            if kind == "json_schema":
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": JSON_BLANKS})
+            else:
+                grammar = llguidance.grammar_from(kind, text)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise self._failure(str(error)) from None
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self.matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        self._check()
+        for warning in self.matcher.get_grammar_warnings():
+            log.warning("%s: %s", kind, warning)
+        self.consumed: int | None = None  # the length of the history when it was last called
+
+    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
+        if self.consumed is not None:
+            self.matcher.consume_tokens(list(history[self.consumed :]))
+        self.consumed = len(history)
+        allowed = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        return candidates.keep(allowed[candidates.ids] != 0)
+
+    def _check(self) -> None:
+        if self.matcher.is_error():
+            raise self._failure(self.matcher.get_error())
+
+    def _failure(self, reason: str) -> RushlightError:
+        return RushlightError(f"cannot follow the {self.kind}: {' '.join(reason.split())[:300]}")

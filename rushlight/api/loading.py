@@ -1,0 +1,87 @@
+"""From the name of a model to a `Model`."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from rushlight.api.model import Model
+from rushlight.core.backends import open_backend
+from rushlight.core.cache import CacheType
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.formats import open_checkpoint, with_adapter
+from rushlight.core.generation.drafts import Drafter, DraftModel, Lookup
+from rushlight.core.generation.engine import Engine
+from rushlight.core.models.families import configure
+from rushlight.core.models.transformer import Transformer
+from rushlight.errors import RushlightError, log
+from rushlight.hub import resolve_model
+from rushlight.tokenizers import load_tokenizer
+from rushlight.tokenizers.protocol import Tokenizer
+
+STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Name = str | os.PathLike[str]
+
+
+def model_name(model: Name | None) -> str:
+    return os.fspath(model) if model is not None else os.environ.get("RUSHLIGHT_MODEL") or STARTER
+
+
+def open_model(model: Name | None, lora: Name | None = None) -> Checkpoint:
+    """Reads only the headers."""
+    checkpoint = open_checkpoint(resolve_model(model_name(model)))
+    return checkpoint if lora is None else with_adapter(checkpoint, Path(lora))
+
+
+def load(
+    model: Name | None = None,
+    *,
+    backend: str = "native",
+    threads: int | None = None,
+    context: int | None = None,
+    lora: Name | None = None,
+    quantize: str | None = None,
+    cache_type: CacheType = "f16",
+    template: Name | None = None,
+    draft: Name | None = None,
+    speculate: bool = True,
+) -> Model:
+    """Open a GGUF file, a chatglm.cpp .bin, a Hugging Face folder, or a hub id such as "owner/name:Q4_K_M".
+
+    With no name it is the one in RUSHLIGHT_MODEL, or else a small starter model. docs/python.md has the options.
+    """
+    started = time.perf_counter()
+    if cache_type not in get_args(CacheType):
+        raise RushlightError(f"unknown cache type {cache_type!r}: choose {' or '.join(get_args(CacheType))}")
+    if draft is not None and not speculate:
+        raise RushlightError("a draft model is of no use with speculation switched off")
+    checkpoint = open_model(model, lora)
+    config = configure(checkpoint, context)
+    tokenizer = load_tokenizer(checkpoint.metadata)
+    ops = open_backend(backend, threads)
+    if quantize is not None:
+        from rushlight.core.quant import quantize_checkpoint
+
+        checkpoint = quantize_checkpoint(checkpoint, quantize)
+    new_drafter: Callable[[], Drafter] | None = Lookup if speculate else None
+    if draft is not None:
+        small = open_model(draft)
+        _require_same_tokens(tokenizer, load_tokenizer(small.metadata))
+        new_drafter = partial(DraftModel, Transformer(ops, configure(small), small.tensors, cache_type))
+    engine = Engine(Transformer(ops, config, checkpoint.tensors, cache_type), new_drafter)
+    name = model_name(model)
+    log.info(
+        "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
+        *(name, time.perf_counter() - started, config.family, config.context, ops.name, ops.isa, ops.threads),
+    )
+    return Model(name, checkpoint, tokenizer, engine, None if template is None else os.fspath(template))
+
+
+def _require_same_tokens(main: Tokenizer, draft: Tokenizer) -> None:
+    """A sample is enough: a wrong guess costs time, and never changes the output."""
+    sample = range(0, min(main.size, draft.size), 97)
+    if sum(main.token_bytes(token) != draft.token_bytes(token) for token in sample) > len(sample) // 10:
+        raise RushlightError("the draft model has another vocabulary than the main model")

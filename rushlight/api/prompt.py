@@ -1,0 +1,132 @@
+"""From what the caller wrote (text, messages, ids or embedding rows) to what the engine reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rushlight.api.messages import parse_messages
+from rushlight.api.settings import CONSTRAINTS
+from rushlight.core.tensor import Floats
+from rushlight.errors import RushlightError, log
+from rushlight.prompts.messages import Message
+from rushlight.tokenizers.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from rushlight.api.model import Model
+
+LONGEST_TEXT = 4_000_000  # characters
+
+Part = str | int | Sequence[int] | NDArray[Any]
+Prompt = Part | Sequence[Part] | Sequence[Message | Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    parts: list[list[int] | Floats]
+    is_chat: bool = False  # made by the chat template, so that the output is the assistant's turn
+    truncated: int = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+
+def encode_prompt(model: "Model", prompt: Prompt, settings: Mapping[str, Any]) -> Encoded:
+    wants_chat = "system" in settings or "tools" in settings
+    if isinstance(prompt, str) and not settings.get("raw") and (wants_chat or model.template):
+        prompt = [Message("user", prompt)]
+    parts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    if any(isinstance(part, Message | Mapping) for part in parts):
+        if settings.get("raw") or settings.get("controls"):
+            raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")
+        return Encoded([render(model, parse_messages(parts), settings)], is_chat=True)
+    if wants_chat:
+        raise RushlightError("a raw prompt has no place for a system message or tools")
+    return Encoded(_encode_parts(model, parts, settings.get("controls", False)))
+
+
+def render(model: "Model", messages: Sequence[Message], settings: Mapping[str, Any]) -> list[int]:
+    if model.template is None:
+        raise RushlightError(f"{model.name} has no chat template: use raw text, or name a template")
+    if "system" in settings:
+        if messages and messages[0].role == "system":
+            raise RushlightError("a system message is given twice: as a setting and as the first message")
+        messages = [Message("system", settings["system"]), *messages]
+    check_text("".join(message.content + message.thinking for message in messages))
+    # A constraint binds from the first token, which must then belong to the answer.
+    thinking = False if settings.keys() & CONSTRAINTS else settings.get("thinking")
+    return model.template.render(messages, tools=settings.get("tools") or None, thinking=thinking)
+
+
+def check_text(text: str) -> str:
+    if len(text) > LONGEST_TEXT:
+        raise RushlightError(f"the text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RushlightError(f"the text is not valid Unicode (character {error.start})") from None
+    return text
+
+
+def encode_text(tokenizer: Tokenizer, text: str, *, prefix: bool, suffix: bool, controls: bool) -> list[int]:
+    """A text that spells out its own BOS does not get a second one."""
+    ids = tokenizer.encode(check_text(text), controls=controls)
+    if prefix and tuple(ids[: len(tokenizer.prefix_ids)]) != tokenizer.prefix_ids:
+        ids = [*tokenizer.prefix_ids, *ids]
+    return [*ids, *tokenizer.suffix_ids] if suffix else ids
+
+
+def _encode_parts(model: "Model", parts: Sequence[Any], controls: bool) -> list[list[int] | Floats]:
+    """Text at either end brings the ids that the model expects there. Ids and rows are taken as they are."""
+    runs: list[list[int] | Floats] = []
+    for index, part in enumerate(parts):
+        run: list[int] | Floats
+        if isinstance(part, str):
+            run = encode_text(
+                model.tokenizer, part, prefix=index == 0, suffix=index == len(parts) - 1, controls=controls
+            )
+        else:
+            run = _ids_or_rows(part)
+        if runs and isinstance(runs[-1], list) and isinstance(run, list):
+            runs[-1] += run
+        else:
+            runs.append(run)
+    return runs
+
+
+def _ids_or_rows(part: object) -> list[int] | Floats:
+    try:
+        array = np.asarray(part)
+    except ValueError:
+        raise RushlightError("embedding rows must all have the same length") from None
+    if array.ndim <= 1 and (array.dtype.kind in "iu" or array.size == 0):
+        return list(array.reshape(-1).tolist())
+    if array.dtype.kind != "f":
+        raise RushlightError(f"a prompt is made of text, ids and rows of floats, not {array.dtype} {list(array.shape)}")
+    with np.errstate(over="ignore"):  # the engine refuses what is not finite
+        return np.array(array, np.float32, ndmin=1)
+
+
+def fit(model: "Model", prompt: Encoded, settings: Mapping[str, Any]) -> Encoded:
+    """The prompt cut down to its leading control ids and its tail, if it is too long and the caller allows that."""
+    context, wanted = model.context, settings.get("max_tokens", -1)
+    limit = settings.get("max_prompt_tokens", len(prompt))
+    if settings.get("truncate"):
+        limit = min(limit, context - reply_room(context, wanted))
+    if (excess := len(prompt) - limit) <= 0:
+        return prompt
+    if len(prompt.parts) != 1 or not isinstance(ids := prompt.parts[0], list):
+        raise RushlightError(
+            f"the prompt has {len(prompt)} tokens, and one with embedding rows cannot be cut to {limit}"
+        )
+    prefix = model.tokenizer.prefix_ids
+    lead = len(prefix) if tuple(ids[: len(prefix)]) == prefix and len(prefix) < limit else 0
+    log.warning("the prompt has %d tokens: the earliest %d were cut, which leaves %d", len(ids), excess, limit)
+    return replace(prompt, parts=[ids[:lead] + ids[lead + excess :]], truncated=excess)
+
+
+def reply_room(context: int, max_tokens: int) -> int:
+    """The tokens to keep free for a reply when a prompt has to give way."""
+    return min(context // 2, max_tokens) if max_tokens >= 0 else min(context // 4, 1024)

@@ -1,0 +1,68 @@
+"""What a generation gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rushlight.prompts.messages import Message
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's natural-log probability under the model itself, before any sampler stage."""
+
+    id: int
+    text: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place, best first
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one token adds. Text that may yet prove to be half a character or a stop string comes with a later one."""
+
+    text: str = ""
+    thinking: str = ""
+    id: int | None = None  # None in the last chunk, which only releases such text
+    logprob: Logprob | None = None
+
+
+@dataclass(frozen=True)
+class Timings:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt: found in the cache, and so not read
+    prompt_seconds: float
+    prompt_tokens_per_s: float
+    output_tokens: int
+    output_seconds: float
+    output_tokens_per_s: float
+    drafted_tokens: int
+    accepted_tokens: int
+
+    def __str__(self) -> str:
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
+        guessed = f" ({self.accepted_tokens} of {self.drafted_tokens} guesses right)" if self.drafted_tokens else ""
+        return (
+            f"prompt: {self.prompt_tokens} tokens{cached} in {self.prompt_seconds:.2f} s, "
+            f"{self.prompt_tokens_per_s:.1f} tokens/s\n"
+            f"output: {self.output_tokens} tokens{guessed} in {self.output_seconds:.2f} s, "
+            f"{self.output_tokens_per_s:.1f} tokens/s"
+        )
+
+
+@dataclass(frozen=True)
+class Completion:
+    message: Message  # the reply as the assistant's turn, with its thinking and tool calls
+    prompt_ids: list[int]  # -1 stands for a row of embeddings
+    output_ids: list[int]  # without the stop id
+    finish_reason: FinishReason
+    seed: int
+    timings: Timings
+    truncated: int = 0  # tokens cut from the prompt
+    logprobs: list[Logprob] | None = None  # of each output id
+    prompt_logprobs: list[Logprob] | None = None  # of each prompt id but the first
+
+    @property
+    def text(self) -> str:
+        return self.message.content

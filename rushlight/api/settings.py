@@ -1,0 +1,91 @@
+"""The settings of one generation: their names, their ranges, and the defaults that a model brings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from rushlight.api.validation import validate
+
+MOST_LOGPROBS = 100
+MOST_STOPS = 64
+LONGEST_STOP = 1024
+
+CONSTRAINTS = ("json_schema", "regex", "grammar")
+FALLBACK = {"temp": 0.8, "top_k": 40, "top_p": 0.95}
+GGUF_NAMES = {  # under general.sampling
+    "temp": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _bias(value: float) -> float:
+    if not value <= 1e6:
+        raise ValueError("should be a number up to a million, or -inf")
+    return value if value >= -1e6 else float("-inf")
+
+
+def _unwrapped(tools: object) -> object:
+    """A tool is an object, and a file may hold just one."""
+    return [tools] if isinstance(tools, Mapping) else tools
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-1000, le=1000)]
+StopText = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Settings(TypedDict, total=False):
+    """docs/python.md explains each. Leaving one out, or passing None, gives its default."""
+
+    max_tokens: Annotated[int, Field(ge=-1)] | None
+    temp: Annotated[float, Field(ge=0, le=1e6)] | None
+    top_k: Annotated[int, Field(ge=0)] | None
+    top_p: Share | None
+    min_p: Share | None
+    repeat_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None
+    repeat_last_n: Annotated[int, Field(ge=-1)] | None
+    presence_penalty: Penalty | None
+    frequency_penalty: Penalty | None
+    logit_bias: Mapping[Any, Annotated[float, AfterValidator(_bias)]] | None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None
+    stop: Annotated[Sequence[StopText], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] | None
+    ignore_eos: bool | None
+    json_schema: dict[str, Any] | None
+    regex: str | None
+    grammar: str | None
+    system: str | None
+    tools: Annotated[list[dict[str, Any]], BeforeValidator(_unwrapped)] | None
+    thinking: bool | None
+    raw: bool | None
+    controls: bool | None
+    truncate: bool | None
+    max_prompt_tokens: Annotated[int, Field(ge=1)] | None
+    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None
+    prompt_logprobs: bool | None
+    stages: Sequence[Callable[..., Any]] | None
+    sampler: Sequence[Callable[..., Any]] | None
+
+
+def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are set, each converted to its type and within its range."""
+    return {name: value for name, value in validate(Settings, settings).items() if value is not None}
+
+
+def with_defaults(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    given = checked(settings)
+    own = {name: metadata.get(f"general.sampling.{key}") for name, key in GGUF_NAMES.items()}
+    if given.get("temp") == 0 and metadata.get("rushlight.sampling.family_penalty"):
+        del own["repeat_penalty"]  # advice that goes with a family's temperature, not a part of this model
+    own = validate(Settings, {name: value for name, value in own.items() if value is not None}, "general.sampling")
+    return FALLBACK | own | given

@@ -1,0 +1,210 @@
+"""A reply in the making: tokens become text as the engine samples them, and readers follow at their own pace."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from rushlight.api import chains
+from rushlight.api.prompt import Encoded
+from rushlight.api.results import Chunk, Completion, FinishReason, Logprob, Timings
+from rushlight.api.stops import StopFinder
+from rushlight.core.generation.job import NO_ID, Job, Logprobs
+from rushlight.core.sampling import Stage
+from rushlight.errors import RushlightError
+from rushlight.prompts.messages import Message
+from rushlight.tokenizers.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from rushlight.api.model import Model
+
+
+class _RawReader:
+    """Reads the continuation of a raw prompt, where a template's reader would read the assistant's turn."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
+        self.decoder = tokenizer.stream([token for token in before if token != NO_ID])
+        self.end_ids = tokenizer.end_ids
+        self.pieces: list[str] = []
+
+    def push(self, token: int) -> tuple[str, str]:
+        self.pieces.append("" if token in self.end_ids else self.decoder.push(token))
+        return self.pieces[-1], ""
+
+    def flush(self) -> tuple[str, str]:
+        self.pieces.append(self.decoder.flush())
+        return self.pieces[-1], ""
+
+    def message(self) -> Message:
+        return Message("assistant", "".join(self.pieces))
+
+
+class _Transcript:
+    """One chunk for each token. It is written by whichever thread runs the step, so that a stop wastes no work."""
+
+    def __init__(self, reader: Any, stops: Sequence[str]) -> None:
+        self.reader, self.stops = reader, StopFinder(stops)
+        self.chunks: list[Chunk] = []
+        self.message: Message | None = None  # set once it is closed
+        self.lock = threading.Lock()  # a cancelled job may be closed while its last step is still running
+
+    def hear(self, token: int) -> bool:
+        with self.lock:
+            if self.message is None:
+                text, thinking = self.reader.push(token)
+                self.chunks.append(Chunk(self.stops.push(text), thinking, token))
+            return self.stops.found
+
+    def close(self, end_id: int | None) -> Message:
+        with self.lock:
+            if self.message is None:
+                # Some families mark a tool call by the id that ends it.
+                endings = [*([] if end_id is None else [self.reader.push(end_id)]), self.reader.flush()]
+                text, thinking = map("".join, zip(*endings, strict=True))
+                self.chunks.append(Chunk(self.stops.push(text) + self.stops.flush(), thinking))
+                self.message = self.reader.message()
+                if self.stops.found:
+                    self.message = replace(self.message, content="".join(chunk.text for chunk in self.chunks))
+            return self.message
+
+
+class Stream:
+    """Iterate over it for the text, or over `chunks()` for everything; `result()` waits for the whole.
+
+    The work is done by the threads that read. A stream that is dropped, or left as a context manager, is cancelled.
+    """
+
+    def __init__(self, model: "Model", prompt: Encoded, settings: Mapping[str, Any], paced: bool = False) -> None:
+        self._engine, self._tokenizer, self._truncated = model.engine, model.tokenizer, prompt.truncated
+        seed = settings.get("seed", -1)
+        self.seed: int = secrets.randbits(32) if seed == -1 else seed
+        self._rules = chains.rules(model, settings)
+        stops, limit = settings.get("stop", ()), settings.get("max_tokens", -1)
+        controls = {token for stop in stops if (token := self._tokenizer.control_id(stop)) is not None}
+        job = self._job = Job(
+            prompt.parts,
+            chain=[*self._rules, *chains.sampler(settings, self.seed)],
+            max_tokens=None if limit < 0 else limit,
+            stop_ids=self._tokenizer.end_ids | controls,
+            top_logprobs=settings.get("logprobs"),
+            score_prompt=settings.get("prompt_logprobs", False),
+            paced=paced,
+        )
+        self.prompt_ids: list[int] = list(job.ids)
+        if prompt.is_chat and model.template:
+            reader: Any = model.template.reader(self.prompt_ids, tools=settings.get("tools") or None)
+        else:
+            reader = _RawReader(self._tokenizer, self.prompt_ids)
+        self._transcript = _Transcript(reader, stops)
+        self._delivered = 0
+        job.on_token = self._transcript.hear
+        weakref.finalize(self, job.cancel)
+        self._engine.submit(job)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        for chunk in self.chunks():
+            if chunk.text:
+                return chunk.text
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.cancel()
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The chunks that have not been read yet: one for each output token, and a last one."""
+        job, chunks = self._job, self._transcript.chunks
+        while True:
+            index = self._delivered
+            self._engine.advance(job, index + 1)
+            if job.output_length <= index:
+                self._close()
+            if index >= len(chunks):
+                return
+            self._delivered += 1
+            scored = chunks[index].id is not None and index < len(job.logprobs)
+            yield replace(chunks[index], logprob=self._logprob(job.logprobs[index])) if scored else chunks[index]
+
+    def cancel(self) -> None:
+        """Stop within one step, from any thread. What was written so far stays readable."""
+        self._job.cancel()
+
+    @property
+    def sampler(self) -> list[Stage]:
+        """The chain that picks the next token. A paced stream takes a new one at any time; an empty one is greedy."""
+        return list(self._job.chain[len(self._rules) :])
+
+    @sampler.setter
+    def sampler(self, stages: Sequence[Stage]) -> None:
+        if not self._job.paced:
+            raise RushlightError("a stream may run ahead of its reader: pass paced=True to change its sampler")
+        self._job.chain = [*self._rules, *stages]
+
+    @property
+    def timings(self) -> Timings:
+        """So far."""
+        job, written = self._job, self._job.output_length
+        reading = job.prompt_read_at - job.started_at if job.prompt_read_at and job.started_at else 0.0
+        writing = job.last_token_at - job.prompt_read_at if job.last_token_at and job.prompt_read_at else 0.0
+        steps = max(0, written + (job.stop_id is not None) - 1)  # the first token comes with the prompt's pass
+        return Timings(
+            prompt_tokens=job.prompt_length,
+            cached_tokens=job.reused_tokens,
+            prompt_seconds=reading,
+            prompt_tokens_per_s=(job.prompt_length - job.reused_tokens) / reading if reading else 0.0,
+            output_tokens=written,
+            output_seconds=writing,
+            output_tokens_per_s=steps / writing if writing else 0.0,
+            drafted_tokens=job.drafted_tokens,
+            accepted_tokens=job.accepted_tokens,
+        )
+
+    @cached_property
+    def prompt_logprobs(self) -> list[Logprob] | None:
+        """Waits until the prompt has been read."""
+        if not self._job.score_prompt:
+            return None
+        self._engine.advance(self._job, max(1, self._job.wanted))
+        return [self._logprob(entry) for entry in self._job.prompt_logprobs]
+
+    def result(self) -> Completion:
+        job = self._job
+        self._engine.advance(job, self._engine.model.config.context + 1)
+        message = self._close()
+        output_ids = [chunk.id for chunk in self._transcript.chunks if chunk.id is not None]
+        logprobs = [self._logprob(entry) for entry in job.logprobs[: len(output_ids)]]
+        reason: FinishReason = "cancelled" if job.ending == "cancelled" else "stop"
+        if job.ending == "length" and not self._transcript.stops.found:
+            reason = "length"
+        return Completion(
+            message=message,
+            prompt_ids=self.prompt_ids,
+            output_ids=output_ids,
+            finish_reason="tool_calls" if reason == "stop" and message.tool_calls else reason,
+            seed=self.seed,
+            timings=self.timings,
+            truncated=self._truncated,
+            logprobs=None if job.top_logprobs is None else logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+    def _close(self) -> Message:
+        stop_id = self._job.stop_id
+        return self._transcript.close(stop_id if stop_id in self._tokenizer.end_ids else None)
+
+    def _logprob(self, entry: Logprobs) -> Logprob:
+        top = tuple(Logprob(token, self._text(token), logprob) for token, logprob in entry.top)
+        return Logprob(entry.token, self._text(entry.token), entry.logprob, top)
+
+    def _text(self, token: int) -> str:
+        if token >= self._tokenizer.size:
+            return ""
+        return self._tokenizer.token_bytes(token).decode(errors="replace") or self._tokenizer.piece(token)

@@ -1,0 +1,39 @@
+"""Checking data from outside against a type, with a one-line message for the first fault."""
+
+import json
+import reprlib
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from rushlight.errors import RushlightError
+
+_adapter = cache(TypeAdapter)
+
+
+def validate(kind: Any, value: object, what: str = "") -> Any:
+    """`value` converted to `kind`. Numbers and truth values may be spelled as text."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    place = ".".join(str(part) for part in ((what,) if what else ()) + fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        near = get_close_matches(str(fault["loc"][-1]).lower(), getattr(kind, "__annotations__", ()), n=1)
+        raise RushlightError(f"unknown key {place!r}" + "".join(f"; did you mean {name!r}?" for name in near))
+    if fault["type"] == "missing":
+        raise RushlightError(f"{place} is missing")
+    problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    raise RushlightError(f"{place} {problem}, not {reprlib.repr(fault['input'])}".lstrip())
+
+
+def parse_json(text: str, source: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text.strip() else f"column {error.colno}"
+        raise RushlightError(f"{source} is not valid JSON: {error.msg.lower()} ({place})") from None
+    except (RecursionError, ValueError):
+        raise RushlightError(f"{source} nests too deeply or holds too long a number") from None

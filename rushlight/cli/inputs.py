@@ -1,0 +1,51 @@
+"""Reading what a command is given: a file, or standard input where the name is "-"."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from rushlight.errors import RushlightError
+from rushlight.files import decode_text
+
+STDIN = Path("-")
+LARGEST_FILE = 256 << 20
+
+
+def source_name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def read_input(path: Path, encoding: str | None = None, limit: int = LARGEST_FILE) -> str:
+    try:
+        if path == STDIN:
+            data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+        else:
+            with path.open("rb") as file:
+                data = file.read(limit + 1)
+    except OSError as error:
+        raise RushlightError(f"cannot read {source_name(path)}: {error.strerror}") from None
+    if len(data) > limit:
+        raise RushlightError(f"{source_name(path)} is larger than the limit of {limit >> 20} MiB")
+    # The mark is dropped under `--encoding utf-8` or `utf-16-le` too.
+    return decode_text(data, source_name(path), encoding or "utf-8-sig").removeprefix("\ufeff")
+
+
+def read_json(path: Path, encoding: str | None = None) -> Any:
+    from rushlight.api.validation import parse_json
+
+    return parse_json(read_input(path, encoding), source_name(path))
+
+
+def piped_input(missing: str) -> Path:
+    """Standard input, for a command that was given nothing else. It never waits for someone to type."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise typer.BadParameter(missing)
+    return STDIN
+
+
+def at_most_one(options: dict[str, object]) -> None:
+    given = [name for name, value in options.items() if value is not None and value is not False]
+    if len(given) > 1:
+        raise typer.BadParameter(f"{given[0]} and {given[1]} cannot be used together")

@@ -1,0 +1,179 @@
+"""The options that commands share. A command takes a whole group by having a parameter of its class."""
+
+import logging
+import os
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from rushlight.cli.inputs import at_most_one, read_input, read_json
+from rushlight.errors import log
+
+if TYPE_CHECKING:
+    from rushlight.api.model import Model
+
+option = partial(typer.Option, show_default=False)
+_model = partial(option, rich_help_panel="Model")
+_sampling = partial(option, rich_help_panel="Sampling (defaults come from the model)")
+_reply = partial(option, rich_help_panel="Length and form of the reply")
+_prompt = partial(option, rich_help_panel="Chat template")
+
+ModelName = Annotated[
+    str | None,
+    _model(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="A GGUF file, a chatglm.cpp .bin, a Hugging Face folder, or a hub id such as owner/name or "
+        "owner/name:Q4_K_M. Default: $RUSHLIGHT_MODEL, or else a small starter model.",
+    ),
+]
+Json = Annotated[bool, option("--json", help="Print each result as one line of JSON.")]
+Verbose = Annotated[bool, option("--verbose", "-v", help="Report details and timings on stderr.")]
+Encoding = Annotated[str | None, option(metavar="NAME", help="The encoding of input files, if it is not UTF-8.")]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Making one limits NumPy's threads, which is possible only before NumPy is imported."""
+
+    model: ModelName = None
+    threads: Annotated[
+        int | None, _model("--threads", "-t", metavar="N", help="Default: one for each core that may be used.")
+    ] = None
+    backend: Annotated[
+        Literal["native", "numpy"], _model(help="native (the default) is fast; numpy is the plain reference.")
+    ] = "native"
+    context: Annotated[
+        int | None, _model("--context", "-c", metavar="N", help="Tokens of prompt and reply. Default: the model's.")
+    ] = None
+    lora: Annotated[Path | None, _model(metavar="PATH", help="A LoRA or P-Tuning adapter to apply.")] = None
+    quantize: Annotated[str | None, _model(metavar="TYPE", help="Quantize while loading, e.g. to Q8_0.")] = None
+    cache_type: Annotated[
+        Literal["f16", "q8_0"], _model(case_sensitive=False, help="q8_0 halves the memory of the attention cache.")
+    ] = "f16"
+    verbose: Verbose = False
+    # Other engines need this tuned. Here it could change neither the result nor, for the better, the speed.
+    batch_size: Annotated[int | None, option("--batch-size", hidden=True)] = None
+
+    def __post_init__(self) -> None:
+        from rushlight.core.machine import default_threads
+
+        log.setLevel(logging.INFO if self.verbose else logging.WARNING)
+        threads = str(max(1, self.threads or default_threads()))
+        os.environ["RAYON_NUM_THREADS"] = threads  # the tokenizers' pool
+        for pool in "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS":
+            os.environ[pool] = threads if self.backend == "numpy" else "1"
+
+    def arguments(self) -> dict[str, Any]:
+        """For `rushlight.load`. As in other engines, 0 threads or a context of 0 asks for the default."""
+        return {
+            "model": self.model,
+            "backend": self.backend,
+            "threads": self.threads or None,
+            "context": self.context or None,
+            "lora": self.lora,
+            "quantize": self.quantize,
+            "cache_type": self.cache_type,
+        }
+
+    def load(self, **more: Any) -> "Model":
+        from rushlight.api.loading import load
+
+        return load(**self.arguments() | more)
+
+
+@dataclass(frozen=True)
+class WriterOptions:
+    """What else is settled at load for a model that writes text."""
+
+    template: Annotated[
+        str | None, _prompt(metavar="NAME|FILE", help="A built-in template or a Jinja file, in place of the model's.")
+    ] = None
+    draft: Annotated[
+        str | None, _model(metavar="MODEL", help="A smaller model that guesses ahead. The output stays the same.")
+    ] = None
+    no_speculate: Annotated[
+        bool, _model("--no-speculate", help="Do not guess ahead from text that has been seen before.")
+    ] = False
+
+    def arguments(self) -> dict[str, Any]:
+        return {"template": self.template, "draft": self.draft, "speculate": not self.no_speculate}
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    temp: Annotated[float | None, _sampling(metavar="T", help="Temperature. 0 always takes the likeliest.")] = None
+    top_k: Annotated[int | None, _sampling(metavar="K", help="Keep the K likeliest tokens. 0 keeps all.")] = None
+    top_p: Annotated[
+        float | None, _sampling(metavar="P", help="Keep the likeliest tokens until their probabilities reach P.")
+    ] = None
+    min_p: Annotated[
+        float | None, _sampling(metavar="P", help="Keep the tokens at least P times as likely as the best.")
+    ] = None
+    repeat_penalty: Annotated[
+        float | None, _sampling(metavar="X", help="Divide the logits of earlier tokens by X. 1 is off.")
+    ] = None
+    repeat_last_n: Annotated[
+        int | None, _sampling(metavar="N", help="How far back the penalties look. -1 is the whole context.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _sampling(metavar="X", help="Subtract X from the logit of each earlier token.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, _sampling(metavar="X", help="Subtract X for each time that a token has appeared.")
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None,
+        _sampling(metavar="TOKEN=BIAS", help="Add to the logit of an id or a token's text; -inf bans it. Repeatable."),
+    ] = None
+    seed: Annotated[int | None, _sampling(metavar="N", help="The same seed gives the same reply.")] = None
+    max_tokens: Annotated[
+        int | None,
+        _reply("--max-tokens", "-n", metavar="N", help="Default: until the model stops or the context is full."),
+    ] = None
+    stop: Annotated[list[str] | None, _reply(metavar="TEXT", help="End the reply before this text. Repeatable.")] = None
+    ignore_eos: Annotated[bool, _reply("--ignore-eos", help="Never let the model end the reply.")] = False
+    json_schema: Annotated[Path | None, _reply(metavar="FILE", help="Write only JSON that fits this schema.")] = None
+    regex: Annotated[str | None, _reply(metavar="PATTERN", help="Write only text that matches.")] = None
+    grammar: Annotated[Path | None, _reply(metavar="FILE", help="Follow a GBNF or Lark grammar.")] = None
+    system: Annotated[str | None, _prompt(metavar="TEXT", help="The system message.")] = None
+    system_file: Annotated[Path | None, _prompt(metavar="FILE", help="Read the system message from a file.")] = None
+    tools: Annotated[
+        Path | None, _prompt(metavar="FILE", help="A JSON list of tools that the model may call. None is ever run.")
+    ] = None
+    thinking: Annotated[
+        bool | None, _prompt("--think/--no-think", help="Whether a reasoning model thinks before it answers.")
+    ] = None
+    max_prompt_tokens: Annotated[
+        int | None, _reply(metavar="N", help="Cut the start of any prompt that is longer, and say so.")
+    ] = None
+
+    def settings(self, encoding: str | None) -> dict[str, Any]:
+        """For `Model.generate`, checked, and with the files read."""
+        from rushlight.api.settings import checked
+
+        at_most_one({"--system": self.system, "--system-file": self.system_file})
+        at_most_one({"--json-schema": self.json_schema, "--regex": self.regex, "--grammar": self.grammar})
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "system_file"}
+        settings["ignore_eos"] = self.ignore_eos or None
+        settings["logit_bias"] = self.logit_bias and dict(map(split_bias, self.logit_bias))
+        for name, path, read in (
+            ("system", self.system_file, read_input),
+            ("grammar", self.grammar, read_input),
+            ("json_schema", self.json_schema, read_json),
+            ("tools", self.tools, read_json),
+        ):
+            if path is not None:
+                settings[name] = read(path, encoding)
+        return checked(settings)
+
+
+def split_bias(entry: str) -> tuple[str, str]:
+    token, _, bias = entry.rpartition("=")
+    if not token:
+        raise typer.BadParameter(f"a logit bias is TOKEN=BIAS, not {entry!r}")
+    return token, bias

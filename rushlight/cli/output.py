@@ -1,0 +1,90 @@
+"""The two output streams. stdout gets results, stderr gets the rest, and only a terminal gets decoration."""
+
+import io
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rushlight.errors import log
+
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def prepare_streams() -> None:
+    """Pipes and files are UTF-8 whatever the locale. A terminal keeps the encoding that it can show."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.WARNING)
+
+
+def printable(text: str) -> str:
+    """Text that cannot command a terminal: each control character but tab and newline becomes a visible sign."""
+    return CONTROLS.sub(_picture, text)
+
+
+def _picture(control: re.Match[str]) -> str:
+    code = ord(control[0])
+    return "" if control[0] == "\r" else chr(0x2400 + code) if code < 0x20 else "\ufffd"
+
+
+def write(text: str) -> None:
+    """Part of the result. A pipe gets it exactly as it is."""
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def write_line(text: str = "") -> None:
+    write(text + "\n")
+
+
+def write_json(result: Any) -> None:
+    line = json.dumps(result, ensure_ascii=False, allow_nan=False)
+    # These may stand bare in JSON, but a terminal obeys them or a reader takes them for the end of a line.
+    write_line(re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line))
+
+
+def aside(text: str) -> None:
+    """Text for the user that is no part of the result."""
+    sys.stderr.write(f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text))
+    sys.stderr.flush()
+
+
+def notice(text: str) -> None:
+    aside(text + "\n")
+
+
+def error(text: str) -> None:
+    print("rushlight:", printable(" ".join(text.splitlines())), file=sys.stderr)
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
+    """A bar on stderr, if that is a terminal. Call what it yields with the work done and the total, if known."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # Results that go to the same terminal are printed above the bar.
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        task = bar.add_task(printable(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
