@@ -1,0 +1,7 @@
+"""Text to ids and back. Whatever the file, its vocabulary becomes one `Vocabulary`, and that one `Tokenizer`."""
+
+from rushlight.tokenizers.export import gguf_vocabulary, tokenizer_blob
+from rushlight.tokenizers.load import chat_templates, load_tokenizer
+from rushlight.tokenizers.protocol import TextStream, Tokenizer
+
+__all__ = ["TextStream", "Tokenizer", "chat_templates", "gguf_vocabulary", "load_tokenizer", "tokenizer_blob"]

@@ -1,6 +1,6 @@
 """What the rest of Rushlight knows about a tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 
@@ -19,9 +19,16 @@ class Tokenizer(Protocol):
     prefix_ids: tuple[int, ...]  # what the model expects before a raw text, such as BOS or [CLS]
     suffix_ids: tuple[int, ...]  # and after it
     end_ids: frozenset[int]  # every id that ends a reply
+    named_ids: Mapping[str, int]  # whichever of bos, eos, eot, eom, unk, sep, pad, cls and mask the model names
 
     def encode(self, text: str, *, controls: bool = False) -> list[int]:
         """The text's own ids. Control tokens that are spelled out in it stay text unless `controls` is set."""
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """The ids of the joined parts, with control tokens, except for any that would span two parts."""
+
+    def break_markers(self, text: str) -> list[str]:
+        """The text cut inside every control token and tag that it spells, so that `encode_parts` leaves it plain."""
 
     def encode_pair(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
         """Two encoded texts framed as a cross-encoder expects: the ids, and each one's segment."""
@@ -39,4 +46,4 @@ class Tokenizer(Protocol):
         """What the token adds in the middle of a text: nothing for a control token."""
 
     def control_id(self, name: str) -> int | None:
-        """The control token that is spelled `name`."""
+        """The control token, or the tag such as `<think>`, that is spelled `name`."""

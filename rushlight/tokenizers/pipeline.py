@@ -1,0 +1,102 @@
+"""Plain text to ids through the `tokenizers` library: byte-level BPE, WordPiece, unigram, and any tokenizer.json.
+
+Only its one-text calls are used. They run on the calling thread, so the library never starts its thread pool.
+"""
+
+import copy
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import tokenizers
+
+from rushlight.errors import RushlightError
+from rushlight.tokenizers.vocabulary import CONTROL, UNKNOWN, UNUSED, Vocabulary
+
+_BPE_OPTIONS = (
+    "unk_token",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+    "fuse_unk",
+    "byte_fallback",
+    "ignore_merges",
+)
+_WORDPIECE_OPTIONS = ("unk_token", "continuing_subword_prefix", "max_input_chars_per_word")
+_EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+
+
+class PipelineEncoder:
+    def __init__(self, vocabulary: Vocabulary, markers: Collection[str]) -> None:
+        """No text is encoded as one of `markers`: finding those is the caller's job."""
+        words = [
+            tokenizers.AddedToken(piece, **{"normalized": False, **vocabulary.matching.get(piece, {})})
+            for piece, token in vocabulary.added_ids().items()
+            if piece not in markers and vocabulary.types[token] not in (CONTROL, UNKNOWN)
+        ]
+        continuing = copy.deepcopy(vocabulary.pipeline)
+        for step in steps(continuing.get("pre_tokenizer")):
+            if step.get("prepend_scheme") == "first":
+                step.update(prepend_scheme="never", add_prefix_space=False)
+        try:
+            model = _model(vocabulary, markers)
+            self._opening = _assemble(vocabulary.pipeline, model, words)
+            same = continuing == vocabulary.pipeline
+            self._continuing = self._opening if same else _assemble(continuing, model, words)
+        except BaseException as error:
+            raise _plainly(error) from None
+
+    def encode(self, text: str, opening: bool) -> list[int]:
+        try:
+            ids: list[int] = (self._opening if opening else self._continuing).encode(text).ids
+        except BaseException as error:
+            raise _plainly(error) from None
+        return ids
+
+
+def steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """The steps of a tokenizer.json component, with sequences opened."""
+    if component and component["type"] == "Sequence":
+        for key in ("normalizers", "pretokenizers", "processors", "decoders"):
+            for step in component.get(key, ()):
+                yield from steps(step)
+    elif component:
+        yield component
+
+
+def word_cutter(pipeline: dict[str, Any]) -> Any:
+    """The pipeline's pre-tokenizer alone, or None."""
+    return _assemble(pipeline, tokenizers.models.BPE(), []).pre_tokenizer
+
+
+def _assemble(pipeline: dict[str, Any], model: Any, words: list[Any]) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps({**pipeline, "model": _EMPTY_MODEL}))
+    tokenizer.model = model
+    tokenizer.add_tokens(words)
+    return tokenizer
+
+
+def _model(vocabulary: Vocabulary, markers: Collection[str]) -> Any:
+    settings = vocabulary.pipeline["model"]
+    if settings["type"] == "Unigram":
+        # Unigram can choose any piece. A space, which never reaches it unescaped, puts one out of reach.
+        table = [
+            (f" {piece}" if kind == UNUSED or piece in markers else piece, score)
+            for piece, kind, score in zip(vocabulary.pieces, vocabulary.types, vocabulary.scores, strict=True)
+        ]
+        return tokenizers.models.Unigram(table, settings.get("unk_id"), bool(settings.get("byte_fallback")))
+    ids = dict(zip(vocabulary.pieces, range(len(vocabulary.pieces)), strict=True))
+    if settings["type"] == "WordPiece":
+        return tokenizers.models.WordPiece(ids, **_chosen(settings, _WORDPIECE_OPTIONS))
+    merges = [pair for pair in vocabulary.merges if pair[0] + pair[1] not in markers]
+    return tokenizers.models.BPE(ids, merges, **_chosen(settings, _BPE_OPTIONS))
+
+
+def _chosen(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: settings[name] for name in names if settings.get(name)}
+
+
+def _plainly(error: BaseException) -> BaseException:
+    """The library reports a fault as a bare Exception, or as a panic, which is not even that."""
+    if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
+        return error
+    return RushlightError(f"the model's tokenizer does not work: {ascii(str(error))[1:-1][:200]}")
