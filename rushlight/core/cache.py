@@ -49,7 +49,8 @@ class Cache:
         other = Cache(self.new_page)
         other.pages, other.length = self.pages[: length // PAGE_SLOTS], length
         if length % PAGE_SLOTS:
-            other.pages.append(self.pages[length // PAGE_SLOTS].copy())
+            other.reserve(length)
+            other.pages[-1][...] = self.pages[length // PAGE_SLOTS]
         return other
 
     def truncate(self, length: int) -> None:

@@ -1,0 +1,157 @@
+"""Turns kernel functions into machine code, and keeps that code in the user's cache folder.
+
+A kernel's first parameter is the number of the item to work on. Its other positional parameters arrive at run time, as
+64-bit words that their annotations decode. Its keyword-only parameters are fixed at compile time.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from llvmlite import binding as llvm
+
+from rushlight.core import blocks
+from rushlight.core import cache as kv_cache
+from rushlight.core.backends.native.target import Target
+from rushlight.core.backends.native.vector import F32, F64, I32, I64, U8, Operand, Pointer, Value, emit
+from rushlight.errors import RushlightError, log
+from rushlight.files import cache_folder, replacing
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of floats. At run time it is two words: an address, and the bytes from one row to the next."""
+
+    start: Pointer
+    stride: Value
+
+    def __getitem__(self, row: Operand) -> Pointer:
+        return (self.start + self.stride * row).of(F32)
+
+
+Real = Annotated[Value, lambda words: next(words).view(F64)]  # a plain `Value` is a 64-bit integer
+BytesAt = Annotated[Pointer, lambda words: Pointer.at(next(words), U8)]
+FloatsAt = Annotated[Pointer, lambda words: Pointer.at(next(words), F32)]
+DoublesAt = Annotated[Pointer, lambda words: Pointer.at(next(words), F64)]
+IdsAt = Annotated[Pointer, lambda words: Pointer.at(next(words), I32)]
+WordsAt = Annotated[Pointer, lambda words: Pointer.at(next(words), I64)]
+
+Source = Callable[..., Value | None]
+
+
+def word(argument: float) -> int:
+    return argument if isinstance(argument, int) else int(struct.unpack("q", struct.pack("d", argument))[0])
+
+
+class Kernel:
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(address)
+
+    def __call__(self, item: int, *arguments: float) -> int:
+        """Run one item on this thread, without the interpreter lock."""
+        result: int = self.run(struct.pack(f"{len(arguments)}q", *map(word, arguments)), item)
+        return result
+
+
+class Compiler:
+    """There is one for each target, and its code stays loaded for the life of the process."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.fingerprint = _digest(_source_digest(), repr(llvm.llvm_version_info), repr(target))
+        self.kernels: dict[object, Kernel] = {}
+        self.lock = threading.Lock()
+        self.announced = False
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(target.triple).create_target_machine
+        self.machine = machine(target.cpu, target.features, opt=2, jit=True)
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.machine)
+
+    def kernel(self, source: Source, **constants: object) -> Kernel:
+        key = (source, *constants.items())
+        with self.lock:
+            if key not in self.kernels:
+                self.kernels[key] = self._load(source, constants)
+            return self.kernels[key]
+
+    def _load(self, source: Source, constants: dict[str, object]) -> Kernel:
+        # A kernel from outside this folder is not covered by the fingerprint, so its own file is hashed too.
+        identity = _digest(_file_digest(Path(source.__code__.co_filename)), repr(sorted(constants.items())))
+        name = f"{source.__name__}_{identity}"
+        path = cache_folder() / "kernels" / self.fingerprint / name
+        code = _read_checked(path)
+        if code is None:
+            if not self.announced:
+                self.announced = True
+                log.warning("compiling kernels for this processor; they are kept for next time")
+            code = self.machine.emit_object(self.optimised(source, constants, name))
+            with suppress(OSError, RushlightError):  # a cache that cannot be written only costs the next compile
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as file:
+                    file.write(_checksum(path, code) + code)
+        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+        return Kernel(self.engine.get_function_address(name))
+
+    def optimised(self, source: Source, constants: dict[str, object], name: str) -> Any:
+        def write(arguments: Pointer, item: Value) -> Value | None:
+            words = (arguments[index] for index in range(1 << 10))
+            parameters = list(inspect.signature(source).parameters.values())[1:]
+            decoded = [_decode(each.annotation, words) for each in parameters if each.kind != each.KEYWORD_ONLY]
+            return source(item, *decoded, **constants)
+
+        module = llvm.parse_assembly(emit(name, self.target, write))
+        module.triple, module.data_layout = self.target.triple, str(self.machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+        passes = llvm.create_pass_builder(self.machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+
+@cache
+def compiler_for(target: Target) -> Compiler:
+    return Compiler(target)
+
+
+def _decode(annotation: Any, words: Iterator[Value]) -> object:
+    if annotation is Table:
+        return Table(Pointer.at(next(words), U8), next(words))
+    return next(words) if annotation is Value else get_args(annotation)[1](words)
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:24]
+
+
+@cache
+def _file_digest(path: Path) -> str:
+    return _digest(path.read_text(encoding="utf-8"))
+
+
+def _source_digest() -> str:
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(blocks.__file__), Path(kv_cache.__file__)]
+    return _digest(*map(_file_digest, paths))
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + code).digest()
+
+
+def _read_checked(path: Path) -> bytes | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    return data[32:] if data[:32] == _checksum(path, data[32:]) else None

@@ -1,0 +1,149 @@
+"""The few primitives that name an instruction, each with a portable form. All other kernel code is the same everywhere."""
+
+from collections.abc import Callable, Sequence
+
+from rushlight.core.backends.native.target import Target
+from rushlight.core.backends.native.vector import (
+    BOOL,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    intrinsic,
+    join,
+    scratch,
+    target,
+    where,
+)
+
+VNNI = ("avx512", "avxvnni")
+
+
+def _by_register(operation: Callable[..., Value], *vectors: Value) -> Value:
+    """Applies a one-register instruction to vectors that span several."""
+    count = len(vectors[0]) * vectors[0].type.bits // (32 * target().lanes)
+    return join(
+        [operation(*(v[i * len(v) // count : (i + 1) * len(v) // count] for v in vectors)) for i in range(count)]
+    )
+
+
+def _instruction(name: str, element: Type, *vectors: Value) -> Value:
+    result = element * (32 * target().lanes // element.bits)
+    return _by_register(lambda *parts: intrinsic(name, result, *parts), *vectors)
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    if target().portable:
+        return a * b + c
+    return intrinsic(f"llvm.fma.{a.type.suffix}", a.type, a, a.type(b), a.type(c))
+
+
+def full_bytes_are_unsigned(target: Target) -> bool:
+    """Whether `Dot` takes 8-bit weights as 0..255 rather than -128..127."""
+    return target.isa in VNNI
+
+
+class Dot:
+    """Adds up, in each 32-bit lane, the dot products of words: two 16-bit integers, or four bytes.
+
+    `bits` is the width of the weights. Those narrower than a byte are unsigned. Byte inputs lie in -127..127.
+    """
+
+    def __init__(self, start: Value, bits: int) -> None:
+        self.sums, self.bits = start, bits
+        self.pairs: list[Value] = []  # AVX2's 16-bit sums, which are widened only when one more could overflow
+        self.count = 0
+
+    def add(self, weights: Value, inputs: Value) -> None:
+        isa, size = target().isa, 32 * target().lanes
+        element = I16 if self.bits == 16 else I8
+        w, x = weights.view(element), inputs.view(element)
+        if isa in VNNI:
+            name = "vpdpwssd" if self.bits == 16 else "vpdpbusd"
+            self.sums = _instruction(f"llvm.x86.avx512.{name}.{size}", I32, self.sums, w, x)
+        elif isa == "avx2" and self.bits == 16:
+            self.sums += _instruction("llvm.x86.avx2.pmadd.wd", I32, w, x)
+        elif isa == "avx2":
+            self._add_pairs(w, x)
+        elif isa == "neon" and self.bits <= 8:
+            self.sums = _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, self.sums, w, x)
+        else:
+            for low in range(0, 32, element.bits):
+                a, b = (
+                    word.view(I32) << (32 - element.bits - low) >> (32 - element.bits) for word in (weights, inputs)
+                )
+                self.sums += a * b
+
+    def _add_pairs(self, w: Value, x: Value) -> None:
+        if self.bits == 8:  # 255 * 127 * 2 would overflow, so the inputs take the signs
+            x = _instruction("llvm.x86.avx2.psign.b", I8, x, w)
+            w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
+        products = _instruction("llvm.x86.avx2.pmadd.ub.sw", I16, w, x)
+        # The sum cannot saturate. Asking for a saturating one keeps LLVM from reordering it and spilling registers.
+        saturating = f"llvm.sadd.sat.{products.type.suffix}"
+        self.pairs = [intrinsic(saturating, products.type, *self.pairs, products) if self.pairs else products]
+        self.count += 1
+        if self.count == 32767 // (2 * 127 * min(2**self.bits - 1, 128)):
+            self.total()
+
+    def total(self) -> Value:
+        for pairs in self.pairs:
+            self.sums += _instruction("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.type(1))
+        self.pairs, self.count = [], 0
+        return self.sums
+
+
+def look_up(table: Sequence[int], words: Value) -> Value:
+    """Replaces each byte of the words, a number below 16, by its entry in the table."""
+    codes, lanes = words.view(U8), target().lanes
+    if target().portable:
+        entries = scratch(U8, 16)
+        entries[0, 16] = (U8 * 16)([entry & 255 for entry in table])
+        return join([entries[codes[lane].to(I64)] for lane in range(len(codes))]).view(words.type)
+    names = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}
+    repeated = codes.type([entry & 255 for entry in table] * (len(codes) // 16))
+    return _instruction(f"llvm.{names[lanes]}", U8, repeated, codes).view(words.type)
+
+
+def from_half(bits: Value) -> Value:
+    """Half-precision numbers, given as 16-bit integers, as floats."""
+    if not target().portable:
+        return bits.view(F16).to(F32)
+    word = bits.view(U16).to(U32)
+    unsigned = (word & 0x7FFF) << 13
+    size = where(unsigned >= 0x7C00 << 13, unsigned | 0x7F800000, (unsigned.view(F32) * 2.0**112).view(U32))
+    return (size | (word & 0x8000) << 16).view(F32)
+
+
+def to_half(x: Value) -> Value:
+    """The nearest half-precision numbers as 16-bit integers, for floats within their range."""
+    if not target().portable:
+        return x.to(F16).view(U16)
+    word = x.view(U32)
+    size = word & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    subnormal = (size.view(F32) + 0.5).view(U32) & 0x7FF  # beside 0.5, a float's last bit is a half's last bit
+    half = where(size > 0x7F800000, 0x7E00, where(size < 113 << 23, subnormal, normal))
+    return (half | word >> 16 & 0x8000).to(U16)
+
+
+def prefetch(address: Pointer) -> None:
+    """Any address will do: a prefetch never faults."""
+    intrinsic("llvm.prefetch.p0", None, address, I32(0), I32(3), I32(1))
+
+
+def pause() -> None:
+    """Lets a few dozen cycles go by, and a sibling hardware thread have them."""
+    if target().triple.startswith("x86_64"):
+        intrinsic("llvm.x86.sse2.pause", None)
+    elif target().isa == "neon":
+        intrinsic("llvm.aarch64.isb", None, I32(15))

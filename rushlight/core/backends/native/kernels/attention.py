@@ -1,0 +1,218 @@
+"""Attention over a paged cache, in three kernels: `store`, `attend` and `finish`.
+
+Each page gives a query a partial result: its highest score, its sum of weights and its weighted values. A query's
+partials are folded together in page order. Whether one item walks through all the pages (for prompts) or each page is
+an item and `finish` does the folding (for generation), the same numbers meet in the same order. A slot that a query
+may not see has weight exactly zero, so it does not matter which queries share a tile either.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial as bind
+
+from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, lane_numbers, largest, maximum, minimum, tanh, total
+from rushlight.core.backends.native.compiler import FloatsAt, Real, Table, WordsAt
+from rushlight.core.backends.native.instructions import fma, prefetch
+from rushlight.core.backends.native.kernels.pages import Head, tile_lanes
+from rushlight.core.backends.native.vector import (
+    F32,
+    I32,
+    I64,
+    U32,
+    Pointer,
+    Value,
+    Variable,
+    join,
+    loop,
+    repeat_while,
+    runs,
+    scratch,
+    when,
+    where,
+)
+from rushlight.core.cache import PAGE_SLOTS, CacheType
+
+# The words of a plan, which `planning` writes for each batch: its header, each row's entry and each task's.
+TASK_COUNT, ROWS_AT, TASKS_AT, PARTIALS_AT = range(4)
+PAGES_AT, SLOT, LAST_SEEN, FIRST_PARTIAL, PARTIAL_COUNT, PARTIAL_STEP, ROW_WORDS = range(7)
+FIRST_ROW, ROW_COUNT, FIRST_PAGE, STOP_PAGE, TASK_PARTIAL, TASK_WORDS = range(6)
+
+PARTIAL_EXTRA = 16  # floats after a partial's values: the highest score, the sum of weights, and padding
+NO_SCORE = -1e30
+QUERY_TILE = 6
+PREFETCH_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv_count: int
+    size: int
+    cache_type: CacheType
+
+    @property
+    def group(self) -> int:
+        return self.count // self.kv_count
+
+    @property
+    def partial_floats(self) -> int:
+        """For one row."""
+        return self.count * (self.size + PARTIAL_EXTRA)
+
+    def cached(self, row: Pointer, page: Value, layer: Value, kv_head: Value) -> Head:
+        return Head.find(row[PAGES_AT], page, layer * self.kv_count + kv_head, self.size, self.cache_type)
+
+    def partial(self, plan: Pointer, index: Value, head: Value) -> Pointer:
+        return Pointer.at(plan[PARTIALS_AT], F32) + index * self.partial_floats + head * (self.size + PARTIAL_EXTRA)
+
+
+@dataclass(frozen=True)
+class _Query:
+    vector: Pointer
+    partial: Pointer
+    head: Value
+    own: Value  # these three count from the start of the page
+    first: Value
+    stop: Value
+
+
+def _entry(plan: Pointer, row: Value) -> Pointer:
+    return Pointer.at(plan[ROWS_AT], I64) + row * ROW_WORDS
+
+
+def store(row: Value, plan: WordsAt, k: Table, v: Table, layer: Value, *, heads: Heads) -> None:
+    entry = _entry(plan, row)
+    for kv_head in loop(0, heads.kv_count):
+        cached = heads.cached(entry, entry[SLOT] // PAGE_SLOTS, layer, kv_head)
+        cached.store(entry[SLOT] % PAGE_SLOTS, k[row] + kv_head * heads.size, v[row] + kv_head * heads.size)
+
+
+def attend(
+    item: Value,
+    plan: WordsAt,
+    q: Table,
+    layer: Value,
+    window: Value,
+    scale: Real,
+    slopes: FloatsAt,
+    *,
+    heads: Heads,
+    cap: float,
+    alibi: bool,
+) -> None:
+    """An item is one kv head of one task: a few rows of a sequence against some of its pages."""
+    kv_head = item // plan[TASK_COUNT]
+    task = Pointer.at(plan[TASKS_AT], I64) + item % plan[TASK_COUNT] * TASK_WORDS
+    query_count = task[ROW_COUNT] * heads.group  # the query heads that share this kv head are handled together
+
+    def query(index: Value, page: Value) -> _Query:
+        row, head = task[FIRST_ROW] + index // heads.group, kv_head * heads.group + index % heads.group
+        own, last = (_entry(plan, row)[word] - page * PAGE_SLOTS for word in (SLOT, LAST_SEEN))
+        partial = heads.partial(plan, task[TASK_PARTIAL] + index // heads.group, head)
+        first, stop = maximum(own - window + 1, 0), minimum(last + 1, PAGE_SLOTS)
+        return _Query(q[row] + head * heads.size, partial, head, own, first, stop)
+
+    def adjust(scores: Value, slots: Value, query: _Query) -> Value:
+        """Dot products as scores, in powers of two."""
+        scores = tanh(scores * (scale / cap).to(F32)) * (cap * LOG2_E) if cap else scores * (scale * LOG2_E).to(F32)
+        if alibi:
+            scores = fma((slots - query.own.to(I32)).to(F32), slopes[query.head] * LOG2_E, scores)
+        return where(
+            (slots - query.first.to(I32)).view(U32) < maximum(query.stop - query.first, 0).to(U32),
+            scores,
+            float("-inf"),
+        )
+
+    for index in loop(0, query_count):
+        _clear(query(index, task[FIRST_PAGE]).partial, heads.size)
+    weights, lanes = scratch(F32, QUERY_TILE * PAGE_SLOTS), tile_lanes()
+    partial_size = heads.size + PARTIAL_EXTRA
+    fresh = scratch(F32, QUERY_TILE * partial_size)
+    for page in loop(task[FIRST_PAGE], task[STOP_PAGE]):
+        cached, done = heads.cached(_entry(plan, task[FIRST_ROW]), page, layer, kv_head), Variable(0)
+        for tile in sorted({QUERY_TILE, heads.group % QUERY_TILE, 1} - {0}, reverse=True):
+            with repeat_while(lambda tile=tile: done.value + tile <= query_count):  # type: ignore[misc]
+                queries = [query(done.value + index, page) for index in range(tile)]
+                first, stop = queries[0].first, queries[-1].stop
+                with when(first < stop):
+                    first -= first % lanes
+                    _score(cached, queries, first, stop, weights)
+                    for index in loop(0, tile):
+                        one = query(done.value + index, page)
+                        summary = fresh + index * partial_size + heads.size
+                        summary[0], summary[1] = _weigh(
+                            weights + index * PAGE_SLOTS, first, stop, bind(adjust, query=one)
+                        )
+                    _mix(cached, tile, first, stop, weights, fresh)
+                    for index in loop(0, tile):
+                        _fold(query(done.value + index, page).partial, fresh + index * partial_size, heads.size)
+                done.value += tile
+
+
+def finish(row: Value, plan: WordsAt, out: Table, *, heads: Heads) -> None:
+    entry = _entry(plan, row)
+    for head in loop(0, heads.count):
+        whole = heads.partial(plan, entry[FIRST_PARTIAL], head)
+        for index in loop(1, entry[PARTIAL_COUNT]):
+            _fold(whole, heads.partial(plan, entry[FIRST_PARTIAL] + index * entry[PARTIAL_STEP], head), heads.size)
+        for at in runs(heads.size, tile_lanes()):
+            (out[row] + head * heads.size)[at] = whole[at] * (1 / whole[heads.size + 1])
+
+
+def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, scores: Pointer) -> None:
+    """scores[query, slot] = query . key[slot]"""
+    lanes = tile_lanes()
+    step = lanes * (cached.slot_bytes // cached.size)  # bytes from one dimension to the next
+    for slot in loop(first, stop, lanes):
+        sums = [Variable((F32 * lanes)(0)) for _ in queries]
+        for dimension in loop(0, cached.size):
+            for line in range(0, step, 64):
+                prefetch(cached.key_tile(slot) + dimension * step + (PREFETCH_BYTES + line))
+            keys = cached.keys(slot, dimension)
+            for summed, query in zip(sums, queries, strict=True):
+                summed.value = fma(keys, query.vector[dimension], summed.value)
+        for index, summed in enumerate(sums):
+            scores[index * PAGE_SLOTS + slot, lanes] = summed.value
+
+
+def _weigh(scores: Pointer, first: Value, stop: Value, adjust: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
+    """Turns one query's dot products into weights, in place. Gives the highest score and the weights' sum."""
+    lanes = tile_lanes()
+    highest, mass = Variable((F32 * lanes)(NO_SCORE)), Variable((F32 * lanes)(0))
+    for slot in loop(first, stop, lanes):
+        scores[slot, lanes] = adjusted = adjust(scores[slot, lanes], lane_numbers(I32, lanes) + slot.to(I32))
+        highest.value = maximum(highest.value, adjusted)
+    peak = largest(highest.value)
+    for slot in loop(first, stop, lanes):
+        scores[slot, lanes] = weights = exp2(scores[slot, lanes] - peak)
+        mass.value += weights
+    return peak, total(mass.value)
+
+
+def _mix(cached: Head, tile: int, first: Value, stop: Value, weights: Pointer, partials: Pointer) -> None:
+    """partials[query] = the sum over slots of weights[query, slot] * value[slot]"""
+    for start, lanes in runs(cached.size, tile_lanes()):
+        sums = [Variable((F32 * lanes)(0)) for _ in range(tile)]
+        for slot in loop(first, stop):
+            for line in range(0, cached.slot_bytes, 64):
+                prefetch(cached.value_row(slot) + (PREFETCH_BYTES + line))
+            values = cached.values(slot, start, lanes)
+            for index, summed in enumerate(sums):
+                summed.value = fma(values, weights[index * PAGE_SLOTS + slot], summed.value)
+        for index, summed in enumerate(sums):
+            partials[index * (cached.size + PARTIAL_EXTRA) + start, lanes] = summed.value
+
+
+def _clear(partial: Pointer, size: int) -> None:
+    for at in runs(size, tile_lanes()):
+        partial[at] = 0
+    partial[size], partial[size + 1] = NO_SCORE, 0
+
+
+def _fold(whole: Pointer, part: Pointer, size: int) -> None:
+    """Adds a partial to another. Where either is empty, the result is exactly the other one."""
+    peak = maximum(whole[size], part[size])
+    shrink = exp2(join([whole[size], part[size]]) - peak)
+    for at in runs(size, tile_lanes()):
+        whole[at] = fma(part[at], shrink[1], whole[at] * shrink[0])
+    whole[size], whole[size + 1] = peak, fma(part[size + 1], shrink[1], whole[size + 1] * shrink[0])

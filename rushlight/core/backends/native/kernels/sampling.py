@@ -1,0 +1,166 @@
+"""The sampler stages, as `core.sampling` defines them.
+
+Every kernel's item is the number of candidates, and its result is how many remain. After the last candidate the logits
+are minus infinity up to a whole vector. Probabilities are doubles, so that a draw falls where NumPy's does.
+"""
+
+from collections.abc import Callable
+
+from rushlight.core.backends.native.arithmetic import (
+    LOG2_E,
+    any_lane,
+    exp2,
+    lane_numbers,
+    largest,
+    magnitude,
+    maximum,
+    total,
+)
+from rushlight.core.backends.native.compiler import DoublesAt, FloatsAt, IdsAt, Real
+from rushlight.core.backends.native.vector import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    Pointer,
+    Value,
+    Variable,
+    leave,
+    loop,
+    repeat_while,
+    when,
+    where,
+)
+
+LANES = 16
+NEVER = float("-inf")
+
+
+def start(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, source: FloatsAt) -> Value:
+    """Every token is a candidate; none is, if a logit is not finite."""
+    finite, whole = Variable((BOOL * LANES)(1)), count - count % LANES
+    for at in loop(0, whole, LANES):
+        logits[at, LANES], ids[at, LANES] = source[at, LANES], lane_numbers(I32, LANES) + at.to(I32)
+        finite.value &= magnitude(logits[at, LANES]) < -NEVER
+    with when(any_lane(finite.value ^ 1)):
+        leave(0)
+    for at in loop(whole, count):
+        logits[at], ids[at] = source[at], at.to(I32)
+        with when((magnitude(source[at]) < -NEVER) ^ 1):
+            leave(0)
+    logits[count, LANES] = NEVER
+    return count
+
+
+def temperature(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, value: Real) -> Value:
+    best = _best(count, logits)
+    for at in loop(0, count, LANES):
+        logits[at, LANES] = (logits[at, LANES] - best) / value.to(F32)
+    logits[count, LANES] = NEVER
+    return count
+
+
+def top_k(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, k: Value) -> Value:
+    def kth(count: Value, values: Pointer) -> Value:
+        return _threshold(count, values, lambda at: (I32 * LANES)(1), k.to(I32))
+
+    # The k-th of the maxima of a few disjoint sets is at most the k-th logit, and is much quicker to find.
+    left, sets, maxima = Variable(count), (4 * k + LANES) // LANES * LANES, weights.of(F32)
+    with when(count > 4 * sets):
+        for at in loop(0, sets, LANES):
+            maxima[at, LANES] = NEVER
+        for first in loop(0, count - sets, sets):
+            for at in loop(0, sets, LANES):
+                maxima[at, LANES] = maximum(maxima[at, LANES], logits[first + at, LANES])
+        left.value = _keep_from(count, logits, ids, kth(sets, maxima))
+    return _keep_from(left.value, logits, ids, kth(left.value, logits))
+
+
+def top_p(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, p: Real) -> Value:
+    mass = _weigh(count, logits, weights)
+    # Those below this weight cannot add up to the share that is cut, so they all go.
+    slight = (1 - p) * mass / (2 * count).to(F64)
+    left = _keep(count, logits, ids, lambda at: weights[at] >= slight)
+    _weigh(left, logits, weights)
+    return _keep_from(left, logits, ids, _threshold(left, logits, lambda at: weights[at, LANES], p * mass))
+
+
+def min_p(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, log_p: Real) -> Value:
+    return _keep_from(count, logits, ids, _best(count, logits) + log_p.to(F32))
+
+
+def greedy(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, _: Value) -> Value:
+    _keep_from(count, logits, ids, _best(count, logits))
+    logits[1, LANES] = NEVER
+    return I64(1)
+
+
+def draw(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, luck: Real) -> Value:
+    goal = luck * _weigh(count, logits, weights)
+    place, mass = Variable(0), Variable(F64(0))
+    with repeat_while(
+        lambda: (place.value + LANES < count) & (mass.value + total(weights[place.value, LANES]) <= goal)
+    ):
+        mass.value += total(weights[place.value, LANES])
+        place.value += LANES
+    with repeat_while(lambda: (place.value + 1 < count) & (mass.value + weights[place.value] <= goal)):
+        mass.value += weights[place.value]
+        place.value += 1
+    with repeat_while(lambda: (place.value > 0) & weights[place.value].equals(0)):  # rounding can overshoot the last
+        place.value -= 1
+    logits[0], ids[0] = logits[place.value], ids[place.value]
+    logits[1, LANES] = NEVER
+    return I64(1)
+
+
+def _best(count: Value, logits: Pointer) -> Value:
+    """Ends the kernel with no candidates if all are ruled out."""
+    highest = Variable((F32 * LANES)(NEVER))
+    for at in loop(0, count, LANES):
+        highest.value = maximum(highest.value, logits[at, LANES])
+    best = largest(highest.value)
+    with when(best.equals(NEVER)):
+        leave(0)
+    return best
+
+
+def _weigh(count: Value, logits: Pointer, weights: Pointer) -> Value:
+    best, mass = _best(count, logits).to(F64), Variable((F64 * LANES)(0))
+    for at in loop(0, count, LANES):
+        weights[at, LANES] = each = exp2((logits[at, LANES].to(F64) - best) * LOG2_E)
+        mass.value += each
+    return total(mass.value)
+
+
+def _threshold(count: Value, values: Pointer, weight: Callable[[Value], Value], goal: Value) -> Value:
+    """The highest float such that the values from it upwards weigh at least `goal`, found one bit at a time."""
+
+    def as_float(rank: Value) -> Value:  # ranks order the floats as unsigned integers
+        return where(rank >= 1 << 31, rank ^ 1 << 31, rank ^ 0xFFFFFFFF).view(F32)
+
+    rank = Variable(U32(0))
+    for step in loop(0, 32):
+        trial = rank.value | U32(1 << 31) >> step.to(U32)
+        mass = Variable((goal.type * LANES)(0))
+        for at in loop(0, count, LANES):
+            mass.value += where(values[at, LANES] >= as_float(trial), weight(at), 0)
+        rank.value = where(total(mass.value) >= goal, trial, rank.value)
+    return where(as_float(rank.value) > NEVER, as_float(rank.value), NEVER)
+
+
+def _keep_from(count: Value, logits: Pointer, ids: Pointer, lowest: Value) -> Value:
+    return _keep(count, logits, ids, lambda at: logits[at] >= lowest)
+
+
+def _keep(count: Value, logits: Pointer, ids: Pointer, wanted: Callable[[Value | tuple[Value, int]], Value]) -> Value:
+    kept = Variable(0)
+    for first in loop(0, count, LANES):
+        with when(any_lane(wanted((first, LANES)))):
+            for at in loop(first, where(first + LANES < count, first + LANES, count)):
+                stays = wanted(at)
+                logits[kept.value], ids[kept.value] = logits[at], ids[at]
+                kept.value += stays.to(I64)
+    logits[kept.value, LANES] = NEVER
+    return kept.value

@@ -1,0 +1,44 @@
+"""Memory for kernels: aligned to cache lines, and committed only as it is touched."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rushlight.core.tensor import Bytes
+
+LINE = 64
+HUGE_PAGE = 2 << 20
+
+
+def address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def allocate(size: int) -> Bytes:
+    """Zeroed bytes. NumPy asks the system for huge pages when an array is large, so a large one starts on one."""
+    alignment = HUGE_PAGE if size >= 2 * HUGE_PAGE else LINE
+    memory = np.zeros(size + alignment, np.uint8)
+    start = -address(memory) % alignment
+    return memory[start : start + size]
+
+
+class Arena:
+    """Packs weights end to end in huge pages, so that reading a model is one long sweep."""
+
+    SMALLEST, LARGEST = 4 << 20, 256 << 20
+
+    def __init__(self) -> None:
+        self.free = allocate(0)
+        self.taken = 0
+
+    def take(self, size: int) -> Bytes:
+        if size > len(self.free):
+            self.free = allocate(max(size, self.SMALLEST, min(self.LARGEST, 4 * self.taken)))
+        part, self.free = self.free[:size], self.free[round_up(size, LINE) :]
+        self.taken += size
+        return part

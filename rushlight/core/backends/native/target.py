@@ -1,0 +1,65 @@
+"""The processor that kernels are compiled for."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+
+from llvmlite import binding as llvm
+
+from rushlight.errors import RushlightError, log
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    lanes: int  # 32-bit values in a register
+    registers: int
+    needs: tuple[str, ...]  # LLVM's names for processor features
+    triple: str = ""
+    cpu: str = ""
+    features: str = ""
+
+    @property
+    def portable(self) -> bool:
+        """No instruction is assumed, not even a fused multiply-add or a half-precision conversion."""
+        return not self.needs
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+TARGETS = (  # best first
+    Target("avx512", 16, 32, (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")),
+    Target("avxvnni", 8, 16, (*_AVX2, "avxvnni")),
+    Target("avx2", 8, 16, _AVX2),
+    Target("neon", 4, 32, ("neon", "dotprod")),
+    Target("portable", 4, 16, ()),
+)
+
+
+@cache
+def supported_targets() -> dict[str, Target]:
+    """What this processor can run, best first. All but the best are held to the features that they need."""
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith(("arm64-apple", "aarch64-apple")):  # LLVM lists no features there; every such chip has these
+        features = {"neon": True, "dotprod": True}
+    else:
+        features = dict(llvm.get_host_cpu_features())
+    targets = {}
+    for target in TARGETS:
+        if all(features.get(name) for name in target.needs):
+            held = replace(target, triple=triple, features=",".join(f"+{name}" for name in target.needs))
+            own = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
+            targets[target.isa] = held if targets else replace(held, cpu=cpu, features=own)
+    return targets
+
+
+def choose_target(isa: str | None = None) -> Target:
+    targets = supported_targets()
+    isa = isa or os.environ.get("RUSHLIGHT_ISA")
+    if not isa:
+        best = next(iter(targets.values()))
+        if best.portable:
+            log.warning("this processor has neither AVX2 nor NEON's dot product, so the slow portable kernels are used")
+        return best
+    if isa.lower() not in targets:
+        raise RushlightError(f"RUSHLIGHT_ISA is {isa!r}, but this processor runs only {', '.join(targets)}")
+    return targets[isa.lower()]

@@ -1,0 +1,38 @@
+import ctypes
+import itertools
+import mmap
+import sys
+
+import numpy as np
+import pytest
+
+from rushlight.core.backends.native import backend, matrices, memory, planning, recording
+
+
+def guarded(size, at_end=True):
+    """Bytes between two pages that fault when touched, flush against one of them."""
+    inner = memory.round_up(size, mmap.PAGESIZE)
+    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, mmap.PAGESIZE + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - size if at_end else 0)
+    return whole[start : start + size]
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    """Puts guard pages around weights, their sources, row buffers, cache pages and attention's partial results."""
+    if sys.platform == "win32":
+        return
+    sides = itertools.cycle([True, True, False])
+    for module in (backend, planning, recording):
+        monkeypatch.setattr(module, "allocate", lambda size: guarded(size, next(sides)))
+    monkeypatch.setattr(memory.Arena, "take", lambda self, size: guarded(size))
+    repack = matrices.MatrixLoader._repack
+
+    def repack_from_guarded(self, tensor, stored, *rest):
+        copy = guarded(stored.size).reshape(stored.shape)
+        copy[...] = stored
+        repack(self, tensor, copy, *rest)
+
+    monkeypatch.setattr(matrices.MatrixLoader, "_repack", repack_from_guarded)
