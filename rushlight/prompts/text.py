@@ -1,0 +1,107 @@
+"""Templates that lay a conversation out as one text, in which only their own markers may become control ids.
+
+A layout may trim, split or quote a message, so the message cannot be encoded apart. Instead a guard character goes
+inside every marker that it spells. The text is then cut at the guards, and no marker is matched across a cut.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+from rushlight.errors import RushlightError
+from rushlight.prompts.messages import Message, check_not_empty, separate_thinking
+from rushlight.prompts.protocol import Reader, Tools
+from rushlight.prompts.reader import END_THINK, THINK, TaggedReader
+from rushlight.prompts.tools import CallSyntax, call_arguments, function_specs, to_json
+from rushlight.tokenizers import Tokenizer
+
+# Rare ideographs, which trimming and Python's repr() both leave alone.
+_GUARDS = range(0x2A6D6, 0x20000, -1)
+
+
+class Layout(Protocol):
+    def lay_out(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
+        """The prompt's text. The arguments of every call in `messages` are JSON."""
+
+    def call_syntax(self) -> CallSyntax:
+        """How the reply to such a prompt calls a tool."""
+
+
+class TextTemplate:
+    def __init__(self, tokenizer: Tokenizer, layout: Layout, *, framed: bool) -> None:
+        """A `framed` layout leaves out what the tokenizer puts around any text, such as BOS."""
+        self._tokenizer = tokenizer
+        self._layout = layout
+        self._framed = framed
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Tools | None = None,
+        thinking: bool | None = None,
+        reply: bool = True,
+    ) -> list[int]:
+        check_not_empty(messages)
+        messages = [_with_json_arguments(separate_thinking(message)) for message in messages]
+        specs = function_specs(tools)
+        guard = _unused_character(to_json([list(map(asdict, messages)), specs]))
+
+        def guarded(text: str) -> str:
+            return guard.join(self._tokenizer.break_markers(text))
+
+        plain = [_map_message(guarded, message) for message in messages]
+        text = self._layout.lay_out(plain, _map_strings(guarded, specs), thinking, reply)
+        if thinking is False and reply and text.rstrip().endswith(THINK):  # the template has no switch of its own
+            text = f"{text.rstrip()}\n\n{END_THINK}\n\n"
+        text = text.replace(json.dumps(guard)[1:-1], guard)  # as a template's tojson may have escaped it
+        return self._frame(self._tokenizer.encode_parts(text.split(guard)))
+
+    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
+        return TaggedReader(self._tokenizer, prompt_ids, self._layout.call_syntax() if tools else None)
+
+    def _frame(self, ids: list[int]) -> list[int]:
+        if self._framed:
+            ids = [*self._tokenizer.prefix_ids, *ids, *self._tokenizer.suffix_ids]
+        bos = self._tokenizer.named_ids.get("bos")
+        while ids[:2] == [bos, bos]:
+            del ids[0]
+        if not ids:
+            raise RushlightError("the chat template made an empty prompt of these messages")
+        return ids
+
+
+def _unused_character(text: str) -> str:
+    used = set(text)
+    for guard in map(chr, _GUARDS):
+        if guard not in used and json.dumps(guard)[1:-1] not in text.replace("\\\\", "\\"):
+            return guard
+    raise RushlightError("the messages hold every ideograph from U+20000 to U+2A6D6, and one must be left free")
+
+
+def _with_json_arguments(message: Message) -> Message:
+    """Arguments that are not an object become a JSON string."""
+    calls = []
+    for call in message.tool_calls:
+        arguments = call_arguments(call)
+        calls.append(replace(call, arguments=to_json(call.arguments if arguments is None else arguments)))
+    return replace(message, tool_calls=tuple(calls))
+
+
+def _map_message(change: Callable[[str], str], message: Message) -> Message:
+    calls = tuple(
+        replace(call, name=change(call.name), arguments=to_json(_map_strings(change, json.loads(call.arguments))))
+        for call in message.tool_calls
+    )
+    return Message(message.role, change(message.content), calls, change(message.thinking))
+
+
+def _map_strings(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
+    if depth > 100:
+        raise RushlightError("a tool or a tool call nests more than 100 levels deep")
+    if isinstance(value, dict):
+        return {change(key): _map_strings(change, item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, item, depth + 1) for item in value]
+    return change(value) if isinstance(value, str) else value
