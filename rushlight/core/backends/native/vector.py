@@ -9,7 +9,8 @@ over as many registers as it takes. Nothing is reassociated, so sums happen in t
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -24,7 +25,7 @@ class Type:
     lanes: int = 0  # 0 is a scalar
 
     def __mul__(self, lanes: int) -> "Type":
-        return replace(self, lanes=lanes)
+        return Type(self.kind, self.bits, lanes)
 
     def __call__(self, value: "Operand | Sequence[float]") -> "Value":
         """A constant of this type, or a scalar broadcast to it."""
@@ -32,12 +33,10 @@ class Type:
             if value.type * 0 != self * 0 or value.type.lanes not in (0, self.lanes):
                 raise TypeError(f"{value.type} where {self} is needed")
             return value if value.type == self else join([value]).shuffle([0] * self.lanes)
-        number: Callable[[float], float] = float if self.kind == "f" else int
-        if isinstance(value, Sequence):
-            return Value(self.ir([number(lane) for lane in value]), self)
-        return Value(self.ir([number(value)] * self.lanes if self.lanes else number(value)), self)
+        return _constant(self, tuple(value) if isinstance(value, Sequence) else value)
 
     @property
+    @cache  # noqa: B019 (there are only a few types)
     def ir(self) -> Any:
         floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
         scalar = floats[self.bits]() if self.kind == "f" else ir.IntType(self.bits)
@@ -54,6 +53,15 @@ I8, I16, I32, I64 = (Type("i", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 
 Operand: TypeAlias = "Value | float"
+
+
+@cache
+def _constant(kind: Type, value: float | tuple[float, ...]) -> "Value":
+    """Made only once, since spelling out wide vectors would otherwise be most of a compile."""
+    number: Callable[[float], float] = float if kind.kind == "f" else int
+    if isinstance(value, tuple):
+        return Value(kind.ir([number(lane) for lane in value]), kind)
+    return _constant(kind, (value,) * kind.lanes) if kind.lanes else Value(kind.ir(number(value)), kind)
 
 
 def _common(*operands: Operand) -> list["Value"]:

@@ -119,7 +119,7 @@ def _levels(words: Pointer, quad: int, layout: Layout) -> Value:
         return words[quad * rows, rows]
     codes, low_bits = (U32 * rows)(0), 0
     for bits in layout.planes:
-        word, shift = words[(low_bits + quad % bits) * rows, rows], quad // bits * bits - low_bits
+        word, shift = words[(low_bits + quad * bits // 8) * rows, rows], quad * bits % 8 - low_bits
         codes |= (word >> shift if shift >= 0 else word << -shift) & ((2**bits - 1) << low_bits) * 0x01010101
         low_bits += bits
     table = layout.stored.table

@@ -84,10 +84,10 @@ def _fill_codes(stored: _Stored, header: Pointer, body: Pointer, layout: Layout)
     flip = layout.inputs.zero * EACH_BYTE if form.signed_codes else 0
     for start in range(0, form.size, RUN):
         for part in form.codes:
-            # Quad q of the run goes to word q % width, above the quads before it.
-            for word in range(part.width):
-                quads = range(word, RUN // 4, part.width)
-                body[0, rows] = _merge(stored.quad(part, start + 4 * q) << q - word for q in quads) ^ flip
+            per_word = 8 // part.width  # consecutive quads share a word, each above the one before
+            for first in range(start, start + RUN, 4 * per_word):
+                quads = (stored.quad(part, first + 4 * n) << n * part.width for n in range(per_word))
+                body[0, rows] = _merge(quads) ^ flip
                 body += rows
 
 
