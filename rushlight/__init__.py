@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rushlight.api.conversation import Conversation
     from rushlight.api.loading import load
     from rushlight.api.model import Model
     from rushlight.api.results import Completion
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from rushlight.errors import RushlightError
     from rushlight.prompts.messages import Message, ToolCall
 
-__all__ = ["Completion", "Message", "Model", "RushlightError", "Stream", "ToolCall", "load"]
+__all__ = ["Completion", "Conversation", "Message", "Model", "RushlightError", "Stream", "ToolCall", "load"]
 
 _HOMES = {
     "Completion": "api.results",
+    "Conversation": "api.conversation",
     "Message": "prompts.messages",
     "Model": "api.model",
     "RushlightError": "errors",

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, cast, get_args
 
 from rushlight.api.model import Model
+from rushlight.api.settings import Origin
 from rushlight.core.backends import open_backend
 from rushlight.core.cache import CacheType
 from rushlight.core.checkpoint import Checkpoint
@@ -77,7 +78,15 @@ def load(
         "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
         *(name, time.perf_counter() - started, config.family, config.context, ops.name, ops.isa, ops.threads),
     )
-    return Model(name, checkpoint, tokenizer, engine, None if template is None else os.fspath(template))
+    origin = {"model": _anywhere(name), "lora": _anywhere(lora), "template": _anywhere(template)}
+    origin |= {"context": context, "quantize": quantize, "cache_type": cache_type}
+    given = {key: value for key, value in origin.items() if value is not None}
+    return Model(name, checkpoint, tokenizer, engine, cast(Origin, given))
+
+
+def _anywhere(name: Name | None) -> Any:
+    """A name that means the same from another working directory."""
+    return name and os.fspath(Path(name).absolute() if os.path.exists(name) else name)  # noqa: PTH110
 
 
 def _require_same_tokens(main: Tokenizer, draft: Tokenizer) -> None:

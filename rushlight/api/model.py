@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING, Any, Unpack
 from rushlight.api.messages import parse_messages
 from rushlight.api.prompt import Prompt, encode_prompt, encode_text, fit
 from rushlight.api.results import Completion
-from rushlight.api.settings import Settings, checked, with_defaults
+from rushlight.api.settings import Origin, Settings, checked, with_defaults
 from rushlight.api.stream import Stream
 from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.generation.engine import MOST_RUNNING, Engine
 from rushlight.core.tensor import Floats
 from rushlight.errors import RushlightError
-from rushlight.prompts.messages import Message
+from rushlight.prompts import Message, Template, load_template
 from rushlight.tokenizers.protocol import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
-
-    from rushlight.prompts import Template
 
 BATCH_WINDOW = 4 * MOST_RUNNING  # prompts under way at once, so that one long reply does not leave the batch empty
 
@@ -28,12 +26,12 @@ BATCH_WINDOW = 4 * MOST_RUNNING  # prompts under way at once, so that one long r
 class Model:
     """Made by `rushlight.load`."""
 
-    def __init__(
-        self, name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine, template: str | None = None
-    ) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine, origin: Origin) -> None:
         self.name, self.checkpoint, self.tokenizer, self.engine = name, checkpoint, tokenizer, engine
         self.config = engine.model.config
-        self._template_name = template
+        self.origin = origin
+        # Taken now, since a file may be replaced while its model is in use.
+        self.file_stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.files]
 
     def __repr__(self) -> str:
         return f"<rushlight.Model {self.name!r}>"
@@ -44,11 +42,9 @@ class Model:
         return self.config.context
 
     @cached_property
-    def template(self) -> "Template | None":
+    def template(self) -> Template | None:
         """Loaded on first use, so that a broken one does not stand in the way of raw text."""
-        from rushlight.prompts import load_template
-
-        return load_template(self.checkpoint.metadata, self.tokenizer, self._template_name)
+        return load_template(self.checkpoint.metadata, self.tokenizer, self.origin.get("template"))
 
     @cached_property
     def grammar_vocabulary(self) -> "LLTokenizer":

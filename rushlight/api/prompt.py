@@ -37,7 +37,7 @@ def encode_prompt(model: "Model", prompt: Prompt, settings: Mapping[str, Any]) -
     wants_chat = "system" in settings or "tools" in settings
     if isinstance(prompt, str) and not settings.get("raw") and (wants_chat or model.template):
         prompt = [Message("user", prompt)]
-    parts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    parts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     if any(isinstance(part, Message | Mapping) for part in parts):
         if settings.get("raw") or settings.get("controls"):
             raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")

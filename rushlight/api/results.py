@@ -60,6 +60,7 @@ class Completion:
     seed: int
     timings: Timings
     truncated: int = 0  # tokens cut from the prompt
+    stop_string: str | None = None  # the one that ended the reply
     logprobs: list[Logprob] | None = None  # of each output id
     prompt_logprobs: list[Logprob] | None = None  # of each prompt id but the first
 

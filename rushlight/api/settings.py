@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_co
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from rushlight.api.validation import validate
+from rushlight.errors import RushlightError
 
 MOST_LOGPROBS = 100
 MOST_STOPS = 64
@@ -77,6 +78,18 @@ class Settings(TypedDict, total=False):
     sampler: Sequence[Callable[..., Any]] | None
 
 
+@with_config(ConfigDict(extra="forbid"))
+class Origin(TypedDict, total=False):
+    """The arguments of `load` that bear on what a model says."""
+
+    model: str
+    context: int
+    lora: str
+    quantize: str
+    cache_type: str
+    template: str
+
+
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are set, each converted to its type and within its range."""
     return {name: value for name, value in validate(Settings, settings).items() if value is not None}
@@ -87,5 +100,7 @@ def with_defaults(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> d
     own = {name: metadata.get(f"general.sampling.{key}") for name, key in GGUF_NAMES.items()}
     if given.get("temp") == 0 and metadata.get("rushlight.sampling.family_penalty"):
         del own["repeat_penalty"]  # advice that goes with a family's temperature, not a part of this model
-    own = validate(Settings, {name: value for name, value in own.items() if value is not None}, "general.sampling")
-    return FALLBACK | own | given
+    try:
+        return FALLBACK | checked({name: value for name, value in own.items() if name not in given}) | given
+    except RushlightError as error:
+        raise RushlightError(f"the model's default {error}") from None

@@ -15,7 +15,7 @@ from rushlight.api.stops import StopFinder
 from rushlight.core.generation.job import NO_ID, Job, Logprobs
 from rushlight.core.sampling import Stage
 from rushlight.errors import RushlightError
-from rushlight.prompts.messages import Message
+from rushlight.prompts import Delta, Message, Reader
 from rushlight.tokenizers.protocol import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,13 +30,13 @@ class _RawReader:
         self.end_ids = tokenizer.end_ids
         self.pieces: list[str] = []
 
-    def push(self, token: int) -> tuple[str, str]:
+    def push(self, token: int) -> Delta:
         self.pieces.append("" if token in self.end_ids else self.decoder.push(token))
-        return self.pieces[-1], ""
+        return Delta(self.pieces[-1], "")
 
-    def flush(self) -> tuple[str, str]:
+    def flush(self) -> Delta:
         self.pieces.append(self.decoder.flush())
-        return self.pieces[-1], ""
+        return Delta(self.pieces[-1], "")
 
     def message(self) -> Message:
         return Message("assistant", "".join(self.pieces))
@@ -45,7 +45,7 @@ class _RawReader:
 class _Transcript:
     """One chunk for each token. It is written by whichever thread runs the step, so that a stop wastes no work."""
 
-    def __init__(self, reader: Any, stops: Sequence[str]) -> None:
+    def __init__(self, reader: Reader, stops: Sequence[str]) -> None:
         self.reader, self.stops = reader, StopFinder(stops)
         self.chunks: list[Chunk] = []
         self.message: Message | None = None  # set once it is closed
@@ -56,7 +56,7 @@ class _Transcript:
             if self.message is None:
                 text, thinking = self.reader.push(token)
                 self.chunks.append(Chunk(self.stops.push(text), thinking, token))
-            return self.stops.found
+            return bool(self.stops.found)
 
     def close(self, end_id: int | None) -> Message:
         with self.lock:
@@ -83,19 +83,21 @@ class Stream:
         self.seed: int = secrets.randbits(32) if seed == -1 else seed
         self._rules = chains.rules(model, settings)
         stops, limit = settings.get("stop", ()), settings.get("max_tokens", -1)
-        controls = {token for stop in stops if (token := self._tokenizer.control_id(stop)) is not None}
+        self._controls: dict[int, str] = {
+            token: stop for stop in stops if (token := self._tokenizer.control_id(stop)) is not None
+        }
         job = self._job = Job(
             prompt.parts,
             chain=[*self._rules, *chains.sampler(settings, self.seed)],
             max_tokens=None if limit < 0 else limit,
-            stop_ids=self._tokenizer.end_ids | controls,
+            stop_ids={*self._tokenizer.end_ids, *self._controls},
             top_logprobs=settings.get("logprobs"),
             score_prompt=settings.get("prompt_logprobs", False),
             paced=paced,
         )
         self.prompt_ids: list[int] = list(job.ids)
         if prompt.is_chat and model.template:
-            reader: Any = model.template.reader(self.prompt_ids, tools=settings.get("tools") or None)
+            reader: Reader = model.template.reader(self.prompt_ids, tools=settings.get("tools") or None)
         else:
             reader = _RawReader(self._tokenizer, self.prompt_ids)
         self._transcript = _Transcript(reader, stops)
@@ -184,6 +186,7 @@ class Stream:
         reason: FinishReason = "cancelled" if job.ending == "cancelled" else "stop"
         if job.ending == "length" and not self._transcript.stops.found:
             reason = "length"
+        control = None if job.stop_id is None else self._controls.get(job.stop_id)
         return Completion(
             message=message,
             prompt_ids=self.prompt_ids,
@@ -192,6 +195,7 @@ class Stream:
             seed=self.seed,
             timings=self.timings,
             truncated=self._truncated,
+            stop_string=self._transcript.stops.found or control,
             logprobs=None if job.top_logprobs is None else logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )

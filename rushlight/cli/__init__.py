@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 COMMANDS = (
+    "chat",
     "generate",
     "tokenize",
 )

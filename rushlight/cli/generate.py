@@ -2,21 +2,19 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rushlight.cli import output
+from rushlight.cli import output, replies
 from rushlight.cli.inputs import at_most_one, piped_input, read_input, read_json, source_name
-from rushlight.cli.options import Encoding, Json, ModelOptions, SamplingOptions, WriterOptions, option
-from rushlight.errors import RushlightError, log
+from rushlight.cli.options import Encoding, Json, ModelOptions, SamplingOptions, WriterOptions, load_writer, option
+from rushlight.errors import RushlightError
 
 if TYPE_CHECKING:
     from rushlight.api.results import Completion
-    from rushlight.api.stream import Stream
 
 OPENINGS = ("Long ago,", "The first time", "Nobody knew", "In the morning", "It is often said", "Here is how", "def")
 
@@ -27,7 +25,7 @@ def generate(
     sampling: SamplingOptions,
     model: ModelOptions,
     writer: WriterOptions,
-    text: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input.")] = None,
+    text: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     prompt: Annotated[str | None, _input("--prompt", "-p", metavar="TEXT", help="The same as PROMPT.")] = None,
     file: Annotated[Path | None, _input("--file", "-f", metavar="FILE", help="Read the prompt from a file.")] = None,
     messages: Annotated[Path | None, _input(metavar="FILE", help="Answer a JSON list of messages.")] = None,
@@ -82,7 +80,7 @@ def generate(
 
     if batch is not None:
         requests = _read_batch(batch, encoding)
-        results = model.load(**writer.arguments()).batch(requests.values(), **settings)
+        results = load_writer(model.arguments() | writer.arguments()).batch(requests.values(), **settings)
         _write_batch(results, list(requests), batch, json)
         return
 
@@ -98,21 +96,21 @@ def generate(
     if input_embeddings is not None:
         request = [_read_rows(input_embeddings), *([request] if request else [])]
 
-    loaded = model.load(**writer.arguments())
+    loaded = load_writer(model.arguments() | writer.arguments())
     with loaded.stream(request, **settings) as stream:
         try:
             if not json:
-                _write_text(stream)
+                replies.write_text(stream.chunks())
             result = stream.result()
         except KeyboardInterrupt:
             stream.cancel()
-            _report(stream.result())
+            replies.report(stream.result())
             raise
     if json:
-        output.write_json(result_data(result))
-    if result.finish_reason == "length" and len(result.output_ids) != settings.get("max_tokens"):
-        log.warning("the reply was cut short: the context of %d tokens is full", loaded.context)
-    _report(result)
+        output.write_json(replies.result_data(result))
+    else:
+        output.write("".join(f"{replies.call_text(call)}\n" for call in result.message.tool_calls))
+    replies.report(result, loaded.context)
 
 
 def _read_messages(path: Path, encoding: str | None) -> Any:
@@ -157,30 +155,6 @@ def _read_rows(path: Path) -> Any:
     return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows  # a batch of one, as PyTorch leaves it
 
 
-def _write_text(stream: "Stream") -> None:
-    """The answer goes to stdout and a reasoning model's thoughts to stderr."""
-    thinking = False
-    try:
-        for chunk in stream.chunks():
-            if chunk.thinking:
-                output.aside(chunk.thinking)
-                thinking = True
-            if chunk.text:
-                if thinking:
-                    output.aside("\n")
-                output.write(chunk.text)
-                thinking = False
-    except KeyboardInterrupt:
-        output.write_line()
-        raise
-    output.write_line(_calls_text(stream.result()))
-
-
-def _calls_text(result: "Completion") -> str:
-    lines = [f"{call.name} {call.arguments}" for call in result.message.tool_calls]
-    return "\n".join([""] * bool(lines and result.text) + lines)
-
-
 def _write_batch(results: Iterator["Completion"], line_numbers: list[int], path: Path, json: bool) -> None:
     with output.progress("generating") as advance:
         for done, number in enumerate(line_numbers):
@@ -190,20 +164,7 @@ def _write_batch(results: Iterator["Completion"], line_numbers: list[int], path:
             except RushlightError as error:
                 raise RushlightError(f"{source_name(path)}, line {number}: {error}") from None
             if json:
-                output.write_json(result_data(result))
+                output.write_json(replies.result_data(result))
             else:
-                output.write_line(result.text + _calls_text(result))
-            _report(result)
-
-
-def result_data(result: "Completion") -> dict[str, Any]:
-    from rushlight.api.messages import message_data
-
-    data = asdict(result)
-    del data["message"]
-    extras = {key: value for key, value in message_data(result.message).items() if key not in ("role", "content")}
-    return {"text": result.text} | {key: value for key, value in data.items() if value is not None} | extras
-
-
-def _report(result: "Completion") -> None:
-    log.info("%s\nseed:   %d\nending: %s", result.timings, result.seed, result.finish_reason)
+                output.write_line("\n".join([result.text, *map(replies.call_text, result.message.tool_calls)]))
+            replies.report(result)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 
 from rushlight.cli.inputs import at_most_one, read_input, read_json
 from rushlight.errors import log
+from rushlight.files import cache_folder
 
 if TYPE_CHECKING:
     from rushlight.api.model import Model
@@ -64,7 +66,6 @@ class ModelOptions:
 
         log.setLevel(logging.INFO if self.verbose else logging.WARNING)
         threads = str(max(1, self.threads or default_threads()))
-        os.environ["RAYON_NUM_THREADS"] = threads  # the tokenizers' pool
         for pool in "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS":
             os.environ[pool] = threads if self.backend == "numpy" else "1"
 
@@ -160,7 +161,7 @@ class SamplingOptions:
         at_most_one({"--json-schema": self.json_schema, "--regex": self.regex, "--grammar": self.grammar})
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "system_file"}
         settings["ignore_eos"] = self.ignore_eos or None
-        settings["logit_bias"] = self.logit_bias and dict(map(split_bias, self.logit_bias))
+        settings["logit_bias"] = self.logit_bias and dict(map(_split_bias, self.logit_bias))
         for name, path, read in (
             ("system", self.system_file, read_input),
             ("grammar", self.grammar, read_input),
@@ -172,7 +173,24 @@ class SamplingOptions:
         return checked(settings)
 
 
-def split_bias(entry: str) -> tuple[str, str]:
+def load_writer(arguments: dict[str, Any]) -> "Model":
+    """Loads a model to write with. The first time that this is the starter, it says what to expect of it."""
+    from rushlight.api.loading import STARTER, load
+
+    model, told = load(**arguments), cache_folder() / "starter-introduced"
+    if arguments["model"] is None and model.name == STARTER and not told.exists():
+        log.warning(
+            "No --model was given, so this is %s. It runs on anything, but is too small to be a good assistant. "
+            "With 3 GB of memory to spare, try: -m bartowski/Llama-3.2-3B-Instruct-GGUF:Q4_K_M",
+            STARTER,
+        )
+        with suppress(OSError):
+            told.parent.mkdir(parents=True, exist_ok=True)
+            told.touch()
+    return model
+
+
+def _split_bias(entry: str) -> tuple[str, str]:
     token, _, bias = entry.rpartition("=")
     if not token:
         raise typer.BadParameter(f"a logit bias is TOKEN=BIAS, not {entry!r}")

@@ -12,7 +12,7 @@ from rushlight.cli.options import Encoding, Json, ModelOptions, option
 
 def tokenize(
     model: ModelOptions,
-    text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="Default: standard input.")] = None,
+    text: Annotated[str | None, typer.Argument(metavar="TEXT", help="Default: standard input.")] = None,
     file: Annotated[Path | None, option("--file", "-f", metavar="FILE", help="Read the text from a file.")] = None,
     no_special: Annotated[bool, option("--no-special", help="Add no ids around the text, such as BOS.")] = False,
     controls: Annotated[bool, option("--controls", help="Read spelled-out control tokens as tokens.")] = False,

@@ -1,0 +1,50 @@
+"""A reply as plain text or as JSON, and the notices that go with it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rushlight.cli import output
+from rushlight.errors import log
+
+if TYPE_CHECKING:
+    from rushlight.api.results import Chunk, Completion
+    from rushlight.prompts.messages import ToolCall
+
+
+def write_text(chunks: Iterable["Chunk"]) -> None:
+    """The answer goes to stdout, with a newline after it, and a reasoning model's thoughts go to stderr."""
+    in_thought = False
+    try:
+        for chunk in chunks:
+            if chunk.thinking:
+                output.aside(chunk.thinking)
+                in_thought = True
+            if chunk.text:
+                if in_thought:
+                    output.aside("\n")
+                    in_thought = False
+                output.write(chunk.text)
+    except KeyboardInterrupt:
+        output.write_line()
+        raise
+    output.write_line()
+
+
+def call_text(call: "ToolCall") -> str:
+    return f"tool call: {call.name} {call.arguments}"
+
+
+def result_data(result: "Completion") -> dict[str, Any]:
+    from rushlight.api.messages import message_data
+
+    data = {"text": result.text, **asdict(result), **message_data(result.message)}
+    return {
+        key: value for key, value in data.items() if value is not None and key not in ("message", "role", "content")
+    }
+
+
+def report(result: "Completion", context: int | None = None) -> None:
+    if context and result.finish_reason == "length" and len(result.prompt_ids) + len(result.output_ids) > context:
+        log.warning("the reply was cut short: the context of %d tokens is full", context)
+    log.info("%s\nseed: %d, ending: %s", result.timings, result.seed, result.finish_reason)

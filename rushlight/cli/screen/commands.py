@@ -1,0 +1,234 @@
+"""The slash commands. Each takes the session and the rest of its line; its docstring is its line in /help."""
+
+import json
+import os
+import shutil
+import textwrap
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from rushlight.api.saved_chats import read_chat, recent_chats
+from rushlight.api.settings import Settings, with_defaults
+from rushlight.cli import output
+from rushlight.cli.inputs import read_input, read_json
+from rushlight.cli.screen.session import Command, Session
+from rushlight.errors import RushlightError
+
+KEYS = {
+    "Alt-Enter": 'new line (or end a line with " \\")',
+    "Up, Ctrl-R": "earlier lines, and search in them",
+    "Tab": "complete a command, setting or path",
+    "Ctrl-X Ctrl-E": "write in $EDITOR",
+    "Ctrl-C": "stop the reply",
+    "Ctrl-D": "leave",
+}
+NOT_SETTABLE = ("system", "raw", "logprobs", "prompt_logprobs", "stages", "sampler")
+SETTABLE = [name for name in Settings.__annotations__ if name not in NOT_SETTABLE]
+FROM_FILE = {"json_schema": read_json, "tools": read_json, "grammar": read_input}
+
+
+def show_help(session: Session, argument: str) -> None:
+    """: this list"""
+    rows = {f"{name} {_usage(command)[0]}".strip(): _usage(command)[1] for name, command in COMMANDS.items()}
+    _table(rows | KEYS)
+
+
+def clear(session: Session, argument: str) -> None:
+    """: start a new chat with the same settings"""
+    session.keeper.save(session.chat, cache=True)
+    session.keeper.follow(None)
+    session.chat.clear()
+    session.attachments = []
+    output.notice("A new chat.")
+
+
+def system(session: Session, argument: str) -> None:
+    """[TEXT]: show or set the system message; "default" removes it"""
+    if argument:
+        session.chat.set(system=None if argument == "default" else argument)
+        session.changed()
+    output.notice(f"system: {session.chat.settings.get('system', '(the default)')}")
+
+
+def set_option(session: Session, argument: str) -> None:
+    """[NAME VALUE]: show or change a setting; "default" restores it"""
+    chat = session.chat
+    spelled, _, text = argument.partition(" ")
+    name = spelled.lower().removeprefix("--").replace("-", "_")
+    name = {"temperature": "temp", "think": "thinking"}.get(name, name)
+    if name and name not in SETTABLE:
+        raise RushlightError(f"there is no setting {spelled!r}{_suggestion(name, SETTABLE)}")
+    if text := text.strip():
+        change: Any = {name: None if text == "default" else _value(session, name, text)}
+        chat.set(**change)
+        session.changed()
+    current = with_defaults(chat.settings, chat.model.checkpoint.metadata)
+    names = [name] if name else [each for each in SETTABLE if each in current]
+    _table({each: _shown(current[each]) if each in current else "(not set)" for each in names})
+
+
+def _value(session: Session, name: str, text: str) -> Any:
+    """Stop strings and biases add up, as their options do."""
+    if name in FROM_FILE:
+        return FROM_FILE[name](_path(text), session.encoding)
+    if name == "stop":
+        return [*session.chat.settings.get(name, ()), _unquoted(text)]
+    if name == "logit_bias":
+        token, _, bias = text.rpartition("=")
+        return {**session.chat.settings.get(name, {}), _unquoted(token): bias}
+    return text
+
+
+def retry(session: Session, argument: str) -> None:
+    """: another reply in place of the last"""
+    session.answer(session.chat.retry())
+
+
+def undo(session: Session, argument: str) -> None:
+    """: take back the last turn"""
+    said = session.chat.last_message
+    session.chat.undo()
+    session.changed()
+    output.notice(f"Taken back: {_shortened(said)}")
+
+
+def edit(session: Session, argument: str) -> None:
+    """[TEXT]: change your last message, in $EDITOR if that is set"""
+    text = argument or session.source.read("edit> ", draft=session.chat.last_message).text
+    if text.strip():
+        session.answer(session.chat.retry(text))
+
+
+def read(session: Session, argument: str) -> None:
+    """FILE: put a file's text before your next message"""
+    if not argument:
+        raise RushlightError("/read needs the name of a file")
+    text, model = read_input(_path(argument).absolute(), session.encoding), session.chat.model
+    if (count := len(model.tokenize(text, special=False))) >= model.context:
+        raise RushlightError(f"{argument} has {count} tokens, but the context holds {model.context}")
+    session.attachments.append(text)
+    output.notice(f"{count} tokens will go with your next message. Enter sends them alone.")
+
+
+def save(session: Session, argument: str) -> None:
+    """FILE: save a copy of the chat"""
+    if not argument:
+        raise RushlightError("/save needs the name of a file")
+    path = _path(argument)
+    if path.exists() and not _is_saved_chat(path):
+        raise RushlightError(f"{path} exists and is not a saved chat, so it was left alone")
+    session.chat.save(path, cache=session.keeper.enabled)
+    output.notice(f"Saved to {path}.")
+
+
+def _is_saved_chat(path: Path) -> bool:
+    try:
+        return read_chat(path).version is not None
+    except RushlightError:
+        return False
+
+
+def load(session: Session, argument: str) -> None:
+    """[FILE|N]: go on with a saved chat, or list the recent ones"""
+    recent = {str(number): path for number, path in enumerate(recent_chats()[:10], start=1)}
+    if argument:
+        session.open(recent.get(argument) or _path(argument))
+        return
+    chats = {number: read_chat(path) for number, path in recent.items() if _is_saved_chat(path)}
+    said = {number: [each.content for each in chat.messages if each.role == "user"] for number, chat in chats.items()}
+    rows = {number: f"{recent[number].name[:10]} {_shortened(' / '.join(texts))}" for number, texts in said.items()}
+    _table(rows or {"": "There are no saved chats."})
+
+
+def switch_model(session: Session, argument: str) -> None:
+    """[MODEL]: show the model, or go on with another"""
+    if argument:
+        session.chat.switch(session.load_model(_unquoted(argument)))
+        session.changed()
+    output.notice(f"{session.chat.model.name} · context {session.chat.model.context}")
+
+
+def stats(session: Session, argument: str) -> None:
+    """: speed, context use and where the chat is saved"""
+    chat, ops = session.chat, session.chat.model.engine.model.ops
+    rows = {
+        "model": f"{chat.model.name} ({chat.model.config.family})",
+        "backend": f"{ops.name} ({ops.isa}), {ops.threads} threads",
+        "messages": f"{len(chat.messages)}" + (f", the first {chat.forgotten} out of sight" if chat.forgotten else ""),
+        "saved in": str(session.keeper.path or "(nothing yet)") if session.keeper.enabled else "(saving is off)",
+    }
+    if chat.last:
+        rows["context"] = f"{chat.tokens} of {chat.model.context} tokens"
+        rows |= dict(line.split(": ") for line in str(chat.last.timings).splitlines())
+        rows["seed"] = str(chat.last.seed)
+    _table(rows)
+
+
+def leave(session: Session, argument: str) -> None:
+    """: leave"""
+    raise EOFError
+
+
+COMMANDS: dict[str, Command] = {
+    "/help": show_help,
+    "/clear": clear,
+    "/system": system,
+    "/set": set_option,
+    "/retry": retry,
+    "/undo": undo,
+    "/edit": edit,
+    "/read": read,
+    "/save": save,
+    "/load": load,
+    "/model": switch_model,
+    "/stats": stats,
+    "/exit": leave,
+}
+SYNONYMS = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
+ARGUMENTS = {"/set": SETTABLE, "/read": None, "/save": None, "/load": None, "/model": None}  # None is a path
+
+
+def find_command(name: str) -> Command:
+    if (name := SYNONYMS.get(name, name)) not in COMMANDS:
+        raise RushlightError(f"there is no command {name}{_suggestion(name, list(COMMANDS)) or '; /help lists them'}")
+    return COMMANDS[name]
+
+
+def _usage(command: Command) -> tuple[str, str]:
+    arguments, _, summary = (command.__doc__ or "").partition(": ")
+    return arguments, summary
+
+
+def _suggestion(word: str, known: list[str]) -> str:
+    return "".join(f"; did you mean {near}?" for near in get_close_matches(word, known, n=1))
+
+
+def _unquoted(text: str) -> str:
+    """Quotes keep blanks at the ends, and within them \\n is a newline."""
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1].replace("\\n", "\n") if quoted else text
+
+
+def _path(text: str) -> Path:
+    """A file dragged onto the terminal comes in quotes."""
+    return Path(os.path.expanduser(text.strip("\"'")))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else _shortened(json.dumps(value, ensure_ascii=False))
+
+
+def _shortened(text: str) -> str:
+    line = " ".join(text[:1000].split())
+    return line if len(line) <= 60 else line[:59] + "…"
+
+
+def _table(rows: dict[str, str]) -> None:
+    """Two columns, or one on a narrow screen."""
+    columns, left = shutil.get_terminal_size().columns - 1, max(map(len, rows)) + 2
+    for name, text in rows.items():
+        if columns - left >= 24:
+            output.notice(textwrap.fill(text, columns, initial_indent=name.ljust(left), subsequent_indent=" " * left))
+        else:
+            output.notice(textwrap.fill(f"{name}  {text}", max(columns, 10), subsequent_indent="  "))
