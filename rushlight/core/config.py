@@ -51,6 +51,7 @@ class Config:
     attention_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     logit_cap: float = 0.0
     embedding_scale: float = 1.0
+    headless: bool = False  # saved without its output matrix, for which the token table is no substitute
     experts: int = 0
     experts_used: int = 0
     normalize_experts: bool = True  # the chosen experts' weights are rescaled to sum to one

@@ -1,0 +1,52 @@
+"""Every kind of model file, opened as one `Checkpoint`. The content decides the format, and weights stay on disk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.formats.adapters import adapted
+from rushlight.core.formats.chatglm_bin import read_bin
+from rushlight.core.formats.gguf_reader import read_gguf
+from rushlight.core.formats.huggingface import read_folder
+from rushlight.core.formats.identify import identify
+from rushlight.core.models.families import completed
+from rushlight.errors import RushlightError
+
+__all__ = ["open_checkpoint", "with_adapter"]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a model file, any part of a split one, or a Hugging Face folder."""
+    with _reading(path):
+        return completed(_read(path))
+
+
+def with_adapter(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """The model with a LoRA adapter or a P-Tuning prefix."""
+    with _reading(path):
+        return adapted(checkpoint, path)
+
+
+def _read(path: Path) -> Checkpoint:
+    if path.is_dir():
+        return read_folder(path)
+    match identify(path):
+        case "GGUF":
+            return read_gguf(path)
+        case "chatglm.cpp":
+            return read_bin(path)
+        case "JSON" if path.name == "config.json" or path.name.endswith(".index.json"):
+            return read_folder(path.parent)
+        case "JSON":
+            raise RushlightError(f"{path} is JSON, not a model; if it was downloaded, it may hold the server's error")
+        case _:
+            return read_folder(path.parent, path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RushlightError(f"cannot read {error.filename or path}: {error.strerror or error}") from None

@@ -72,6 +72,8 @@ class Transformer:
     @cached_property
     def head(self) -> Linear:
         """Loaded on first use, since a model that only embeds has no need of it."""
+        if self.config.headless:
+            raise RushlightError("this model was saved without its output head, so it can only embed")
         name = "output" if "output.weight" in self.weights else "token_embd"
         return self.weights.linear(self.config.hidden, {name: self.config.vocab_size})
 

@@ -1,0 +1,162 @@
+"""Adapters: LoRA from a PEFT folder or a GGUF file, and P-Tuning v2 prefixes.
+
+A LoRA adapter's factors stay apart from the base's matrices, as NAME.weight.lora_a and an already scaled .lora_b.
+"""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rushlight.core import views
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.fields import Fields, quoted
+from rushlight.core.formats.conversion import renamed
+from rushlight.core.formats.gguf_reader import read_gguf
+from rushlight.core.formats.huggingface import WEIGHT_FILES, read_weights
+from rushlight.core.formats.identify import identify
+from rushlight.core.models.families import families, family_of
+from rushlight.core.models.family import Family, Header
+from rushlight.core.models.prefix import with_prefix_computed
+from rushlight.core.tensor import Bytes, Floats, Tensor, TensorType
+from rushlight.errors import RushlightError
+
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+TABLE = "token_embd.weight"
+
+# Variants of LoRA whose maths is not that of adding B @ A, or that change the base model as they start training.
+PEFT_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens", "arrow_config")
+PEFT_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+Factors = dict[str, tuple[Floats, Floats]]  # by matrix: A [rank, inputs] and the scaled B [outputs, rank]
+
+
+def adapted(base: Checkpoint, path: Path) -> Checkpoint:
+    family = family_of(base)
+    if path.is_dir() or identify(path) == "JSON":
+        folder = path if path.is_dir() else path.parent
+        found = [folder / name for name in (*ADAPTER_FILES, *WEIGHT_FILES) if (folder / name).exists()]
+        if not found:
+            raise RushlightError(f"{folder} holds no adapter: it has neither {' nor '.join(ADAPTER_FILES)}")
+        path = found[0]
+    replaced: dict[str, Tensor] = {}
+    if identify(path) == "GGUF":
+        factors = _read_gguf_lora(path, family)
+    elif (path.parent / "adapter_config.json").is_file():
+        factors, replaced = _read_peft(path, family, base)
+    else:
+        factors, replaced = {}, _read_prefix(path, family, base)
+
+    tensors = dict(base.tensors)
+    if TABLE in tensors and any(name in (TABLE, "output.weight") for name in (*factors, *replaced)):
+        tensors.setdefault("output.weight", tensors[TABLE])  # tied no longer
+    tensors |= replaced
+    for name, (a, b) in factors.items():
+        if name not in tensors or tensors[name].shape != (len(b), a.shape[1]):
+            raise RushlightError(
+                f"{path} is for another model: this one has no {quoted(name)} of {len(b)}x{a.shape[1]}"
+            )
+        if name == TABLE:
+            tensors[name] = _merged(tensors[name], a, b)
+        else:
+            tensors |= {f"{name}.lora_a": Tensor.from_floats(a), f"{name}.lora_b": Tensor.from_floats(b)}
+    return Checkpoint(base.metadata, tensors, (*base.files, path))
+
+
+def _renamed(base: Checkpoint, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """An adapter names modules as its base's folder did, which may be that of any family with this architecture."""
+    errors = []
+    for family in families():
+        if family.architecture == base.metadata["general.architecture"]:
+            try:
+                return renamed(family, Header(base), {name: tensor})
+            except RushlightError as error:
+                errors.append(error)
+    raise RushlightError(f"the adapter is for another model: {errors[0]}")
+
+
+def _merged(table: Tensor, a: Floats, b: Floats) -> Tensor:
+    """The token table is looked up rather than multiplied, so its adapter is added to the rows as they are read."""
+
+    def read(start: int, stop: int) -> Bytes:
+        return (table.decode(table.read(start, stop)) + b[start:stop] @ a).view(np.uint8)
+
+    return replace(table, type=TensorType.F32, read=read)
+
+
+def _pair(tensors: dict[str, Tensor], a: str, b: str, path: Path) -> tuple[Floats, Floats]:
+    """Takes two factors out of `tensors`."""
+    for name in (a, b):
+        if name not in tensors or len(tensors[name].shape) != 2:
+            raise RushlightError(f"{path} lacks the matrix {quoted(name)}")
+        if tensors[name].type not in (*views.PLAIN_TYPES, TensorType.Q8_0):
+            raise RushlightError(f"{path}: an adapter cannot be of type {tensors[name].type.name}")
+    return tensors.pop(a).floats(), tensors.pop(b).floats()
+
+
+def _rank(a: Floats, b: Floats, path: Path) -> int:
+    if len(a) != b.shape[1]:
+        raise RushlightError(f"{path} is damaged: it pairs factors of ranks {len(a)} and {b.shape[1]}")
+    return len(a)
+
+
+def _read_gguf_lora(path: Path, family: Family) -> Factors:
+    adapter = read_gguf(path)
+    settings, tensors = Fields(adapter.metadata, str(path)), dict(adapter.tensors)
+    if settings.get("adapter.type") != "lora" or not tensors:
+        raise RushlightError(f"{path} is not a LoRA adapter")
+    if (made_for := settings.text("general.architecture")) != family.architecture:
+        raise RushlightError(f"{path} is an adapter for {quoted(made_for)} models, not {family.architecture}")
+    settings.assume({"adapter.alora.invocation_tokens": None})
+    factors = {}
+    for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in tensors):
+        a, b = _pair(tensors, f"{name}.lora_a", f"{name}.lora_b", path)
+        if name == TABLE:  # stored as [tokens, rank] and [hidden, rank]
+            a, b = b.T, a
+        rank = _rank(a, b, path)
+        factors[name] = a, b * ((settings.number("adapter.lora.alpha", 0, least=0) or rank) / rank)
+    return factors
+
+
+def _read_peft(path: Path, family: Family, base: Checkpoint) -> tuple[Factors, dict[str, Tensor]]:
+    """The factors, and the whole tensors that were trained beside them."""
+    config = Fields.from_file(path.parent / "adapter_config.json")
+    config.assume({"peft_type": "LORA"} | {key: None for key in PEFT_VARIANTS if config.get(key)})
+    if config.get("init_lora_weights", True) not in PEFT_PLAIN_STARTS:
+        config.assume({"init_lora_weights": True})
+    tensors, factors = read_weights(path), {}
+    for found in [found for name in tensors if (found := re.fullmatch(r"(.*)\.lora_(A\.weight|embedding_A)", name))]:
+        module = found[1]
+        a, b = _pair(tensors, found[0], f"{module}.lora_{found[2].replace('A', 'B')}", path)
+        if found[2] == "embedding_A":
+            a, b = b.T, a.T
+        rank = _rank(a, b, path)
+        scale = _alpha(config, module) / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
+        for name, part in _renamed(base, f"{module}.weight", Tensor.from_floats(b * scale)).items():
+            factors[name] = a, part.floats()
+    whole: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        whole |= _renamed(base, name.replace(".base_layer.", "."), tensor)
+    if not factors:
+        raise RushlightError(f"{path} holds no LoRA factors")
+    return factors, family.adjust(whole, config, dict(base.metadata))
+
+
+def _alpha(config: Fields, module: str) -> float:
+    """PEFT matches the keys of `alpha_pattern` as regular expressions. Only the plain ones are safe to run."""
+    patterns = config.section("alpha_pattern")
+    for pattern in patterns.values:
+        if not re.fullmatch(r"\^?([\w.]|\\\.)+", pattern):
+            raise RushlightError(f"{patterns.source}: {quoted(pattern)} is not a plain module name")
+        if re.search(rf"(^|\.){pattern}$", module.removeprefix("base_model.model.")):
+            return patterns.number(pattern, least=0)
+    return config.number("lora_alpha", 8, least=0)
+
+
+def _read_prefix(path: Path, family: Family, base: Checkpoint) -> dict[str, Tensor]:
+    stored, header = read_weights(path), Header(base)
+    if not stored or not all("prefix_encoder." in name for name in stored):
+        raise RushlightError(f"{path} is not a P-Tuning prefix, and has no adapter_config.json beside it")
+    return with_prefix_computed(replace(base, tensors=renamed(family, header, stored))).tensors

@@ -1,0 +1,79 @@
+"""Turns a Hugging Face config and tensors into what llama.cpp's converter would write, as the family directs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from rushlight.core import views
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.fields import Fields, quoted
+from rushlight.core.formats.row_quantized import merge_row_scales
+from rushlight.core.models.family import Family, Header
+from rushlight.core.tensor import Tensor, TensorType
+from rushlight.errors import RushlightError
+
+KEPT_AS_F32 = ("position_embd.weight", "token_types.weight", "ffn_gate_inp.weight")  # and every vector
+
+
+def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
+    config = family.settings(config)
+    own = {f"{family.architecture}.{key}": value for key, value in family.metadata(config).items()}
+    metadata = {"general.architecture": family.architecture, **own, **source.metadata}
+    header = Header(Checkpoint(metadata, {}))
+    stored = merge_row_scales(source.tensors, config.integer("quantization_bit", 0, least=0))
+    tensors = family.adjust(renamed(family, header, stored), config, metadata) | family.extra_tensors(config)
+    tensors = _with_experts_stacked(tensors)
+    if not _settle_head(tensors, tied=config.flag("tie_word_embeddings", False)):
+        metadata["rushlight.headless"] = True
+    for name, tensor in tensors.items():
+        if tensor.type != TensorType.F32 and (len(tensor.shape) == 1 or name.endswith(KEPT_AS_F32)):
+            tensors[name] = views.mapped(tensor)
+    return Checkpoint(metadata, tensors, source.files)
+
+
+def renamed(family: Family, header: Header, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under GGUF's names, with their rows in GGUF's order. Whatever is known to play no part is dropped."""
+    tensors = {}
+    for stored_name, tensor in stored.items():
+        name = family.tensor_name(stored_name)
+        if name is None:
+            continue
+        if tensor.type.name in ("F64", "I8", "I16", "I32", "I64"):
+            raise RushlightError(f"tensor {quoted(stored_name)} has type {tensor.type.name}, which is not supported")
+        module, _, suffix = name.rpartition(".")
+        for part, order in family.row_orders(module, tensor.shape, header).items():
+            if f"{part}.{suffix}" in tensors:
+                raise RushlightError(f"the model holds tensor {part}.{suffix} twice")
+            tensors[f"{part}.{suffix}"] = tensor if order is None else views.selected(tensor, order)
+    return tensors
+
+
+def _with_experts_stacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """NAME_exps.0.weight, NAME_exps.1.weight and so on become NAME_exps.weight."""
+    result = {}
+    groups: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if expert := re.fullmatch(r"(.*_exps)\.(\d+)\.weight", name):
+            groups[f"{expert[1]}.weight"][int(expert[2])] = tensor
+        else:
+            result[name] = tensor
+    for name, experts in groups.items():
+        if max(experts) >= len(experts) or len({(tensor.type, tensor.shape) for tensor in experts.values()}) > 1:
+            raise RushlightError(f"the experts of {name} are incomplete or differ in shape or type")
+        result[name] = views.stacked([experts[number] for number in range(len(experts))])
+    return result
+
+
+def _settle_head(tensors: dict[str, Tensor], *, tied: bool) -> bool:
+    """Keeps one copy of tied weights, as the token table. Returns whether the model has an output head at all."""
+    if "output.weight" not in tensors:
+        return tied
+    if tied:
+        head = tensors["output.weight"]
+        table = tensors.setdefault("token_embd.weight", head)
+        sample = [0, head.rows // 2, head.rows - 1]
+        if head.shape == table.shape and np.array_equal(head.take(sample), table.take(sample)):
+            del tensors["output.weight"]
+    return True

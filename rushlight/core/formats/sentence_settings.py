@@ -1,0 +1,69 @@
+"""The settings that sentence-transformers keeps beside a model, as metadata."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import PoolingType
+
+from rushlight.core.fields import Fields, quoted, read_json
+from rushlight.errors import RushlightError, log
+
+POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+
+
+def read_sentence_settings(folder: Path, config: Fields, architecture: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    path = folder / "modules.json"
+    if path.is_file():
+        settings["normalize"] = False
+        for entry in Fields({"modules": read_json(path)}, str(path)).series("modules"):
+            module = Fields(entry, str(path))
+            kind, place = module.text("type").rpartition(".")[2], module.text("path", "")
+            if kind == "Pooling" and re.fullmatch(r"\w[\w -]*", place):
+                metadata[f"{architecture}.pooling_type"] = _pooling(Fields.from_file(folder / place / "config.json"))
+            elif kind == "Normalize":
+                settings["normalize"] = True
+            elif (kind, place) != ("Transformer", ""):
+                raise RushlightError(f"{path}: the module {quoted(kind)} in {quoted(place)} is not supported")
+
+    encoder = Fields.from_file(folder / "sentence_bert_config.json", optional=True)
+    if "max_seq_length" in encoder:
+        settings["max_tokens"] = encoder.integer("max_seq_length")
+    elif path.is_file():  # newer versions keep the limit with the tokenizer, where a huge number stands for none
+        limit = Fields.from_file(folder / "tokenizer_config.json", optional=True).get("model_max_length")
+        if type(limit) is int and 0 < limit < 2**31:
+            settings["max_tokens"] = limit
+    if encoder.flag("do_lower_case", False):
+        settings["lowercase"] = True
+
+    general = Fields.from_file(folder / "config_sentence_transformers.json", optional=True)
+    prompts = general.section("prompts")
+    if texts := {name: prompts.text(name) for name in prompts.values if prompts.get(name)}:
+        settings["prompts"] = json.dumps(texts)
+    if general.text("default_prompt_name", "") in texts:
+        settings["default_prompt"] = general.text("default_prompt_name")
+    if "truncate_dim" in general:
+        log.warning("this model asks for shortened vectors: pass --dimensions %d", general.integer("truncate_dim"))
+
+    # A cross-encoder's last step has been recorded in three places over the years.
+    activation = config.text("sbert_ce_default_activation_function", "")
+    activation = general.text(
+        "activation_fn", config.section("sentence_transformers").text("activation_fn", activation)
+    )
+    if activation:
+        metadata["rushlight.rerank.activation"] = activation.rpartition(".")[2].lower()
+    return metadata | {f"rushlight.embedding.{key}": value for key, value in settings.items()}
+
+
+def _pooling(pooling: Fields) -> int:
+    flagged = [key for key in pooling.values if key.startswith("pooling_mode_") and pooling.flag(key, False)]
+    modes = pooling.get("pooling_mode", [re.sub(r"^pooling_mode_|_tokens?$", "", key) for key in flagged])
+    if not pooling.flag("include_prompt", True):
+        log.warning("this model leaves its prompt out of the pooling, which is not supported: prompts will count")
+    for name, kind in POOLINGS.items():
+        if modes in (name, [name]):
+            return int(kind)
+    raise RushlightError(f"{pooling.source}: pooling by {quoted(modes)} is not supported, only mean, cls or lasttoken")

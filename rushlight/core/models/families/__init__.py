@@ -1,0 +1,97 @@
+"""The model families. Each is a subclass of `Family` in a module of this package, where it is found unaided."""
+
+import importlib
+import pkgutil
+from dataclasses import replace
+from functools import cache
+
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.config import Config
+from rushlight.core.fields import Fields, quoted
+from rushlight.core.models.family import Family, Header
+from rushlight.core.models.inventory import check_tensors, check_types
+from rushlight.core.models.scaling import trained_context
+from rushlight.errors import RushlightError, log
+
+# Header keys that `configure` has no need of, or that other parts of the program read.
+INCIDENTAL_KEYS = {
+    *("vocab_size", "feed_forward_length", "expert_used_count", "tensor_data_layout", "pooling_type"),
+    *("classifier.output_labels", "rope.scaling.finetuned", "rope.freq_base_swa", "attention.rope_pattern"),
+}
+ENCODER_DECODERS = ("t5", "t5encoder", "mt5", "bart", "mbart", "marian", "whisper")
+
+
+@cache
+def families() -> list[Family]:
+    modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    return [
+        value()
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Family) and value.__module__ == module.__name__
+    ]
+
+
+def _unsupported(name: str, known: set[str], *, encoder_decoder: bool = False) -> RushlightError:
+    if encoder_decoder or name in ENCODER_DECODERS:
+        return RushlightError(f"{quoted(name)} is an encoder-decoder model; only decoders and encoders are supported")
+    return RushlightError(f"the architecture {quoted(name)} is not supported; these are: {', '.join(sorted(known))}")
+
+
+def family_of_config(config: Fields) -> Family:
+    """The family of a Hugging Face model."""
+    name = config.text("model_type")
+    family = next((family for family in families() if family.accepts(config)), None)
+    if family is None:
+        known = {name for family in families() for name in family.model_types}
+        raise _unsupported(name, known, encoder_decoder=config.flag("is_encoder_decoder", False))
+    if "quantization_config" in config:
+        method = config.section("quantization_config").get("quant_method", "an unnamed method")
+        raise RushlightError(f"weights quantized by {quoted(method)} are not supported; use the original or a GGUF")
+    return family
+
+
+def _find(checkpoint: Checkpoint) -> Family | None:
+    """Several kinds of Hugging Face model may become one architecture. The class that names it is the one to ask."""
+    name = checkpoint.metadata.get("general.architecture")
+    return next((family for family in families() if vars(type(family)).get("architecture", "") == name), None)
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    family = _find(checkpoint)
+    if family is None:
+        name = Fields(checkpoint.metadata, "the model's header").text("general.architecture")
+        raise _unsupported(name, {family.architecture for family in families()})
+    return family
+
+
+def completed(checkpoint: Checkpoint) -> Checkpoint:
+    """A file of an unknown architecture stays as it is, since its vocabulary and header can still be of use."""
+    family = _find(checkpoint)
+    return family.complete(checkpoint) if family else checkpoint
+
+
+def configure(checkpoint: Checkpoint, context: int | None = None) -> Config:
+    if checkpoint.metadata.get("general.type") == "adapter":
+        raise RushlightError("this file is an adapter: pass it to --lora, and its base model to --model")
+    family = family_of(checkpoint)
+    if "token_embd.weight" not in checkpoint.tensors:
+        raise RushlightError(f"the model has no {'tensor token_embd.weight' if checkpoint.tensors else 'weights'}")
+    if context is not None and context < 1:
+        raise RushlightError(f"the context must be at least 1 token, not {context}")
+    check_types(checkpoint.tensors)
+    header = Header(checkpoint)
+    config = replace(family.configure(header, context), headless=bool(checkpoint.metadata.get("rushlight.headless")))
+    check_tensors(checkpoint.tensors, config, family.required)
+    if config.mask == "full" and any(config.windows):
+        raise RushlightError("an encoder with a sliding window is not supported")
+
+    trained = trained_context(header)
+    if table := checkpoint.tensors.get("position_embd.weight"):
+        if config.context > table.rows:
+            raise RushlightError(f"a context of {config.context} is more than the model's {table.rows} positions")
+    elif config.context > trained:
+        log.warning("a context of %d is more than the %d tokens that the model was made for", config.context, trained)
+    for key in sorted(header.values.keys() - header.asked - INCIDENTAL_KEYS)[:10]:
+        log.warning("ignoring the model's setting %s = %s", quoted(key), quoted(header.values[key]))
+    return config

@@ -1,0 +1,80 @@
+"""BERT and the RoBERTas: encoders with learned positions and a norm after each half of a block."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gguf import PoolingType
+
+from rushlight.core import views
+from rushlight.core.config import Config
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import Family, Header
+from rushlight.core.tensor import Tensor
+from rushlight.errors import RushlightError
+
+
+class Bert(Family):
+    architecture = "bert"
+    model_types = ("bert",)
+    activation = "gelu"
+    centred_norm = True
+    defaults = {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
+    assumed = {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
+    ignored = r"embeddings\.(position|token_type)_ids|(cls|lm_head|qa_outputs)\..*"  # buffers, and other tasks' heads
+    block = r"encoder\.layer"
+    names = {
+        "embeddings.word_embeddings": "token_embd",
+        "embeddings.position_embeddings": "position_embd",
+        "embeddings.token_type_embeddings": "token_types",
+        "embeddings.LayerNorm": "token_embd_norm",
+        "pooler.dense": "cls",
+        "classifier": "cls.output",
+    }
+    block_names = {
+        "attention.self.query": "attn_q",
+        "attention.self.key": "attn_k",
+        "attention.self.value": "attn_v",
+        "attention.output.dense": "attn_output",
+        "attention.output.LayerNorm": "attn_output_norm",
+        "intermediate.dense": "ffn_up",
+        "output.dense": "ffn_down",
+        "output.LayerNorm": "layer_output_norm",
+    }
+
+    def position_metadata(self, config: Fields) -> dict[str, Any]:
+        return {"attention.causal": False}
+
+    def tensor_name(self, stored: str) -> str | None:
+        return super().tensor_name(stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))
+
+    def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
+        """Only a cross-encoder keeps its head, which is tanh(cls(first token)) and then cls.output."""
+        metadata["tokenizer.ggml.token_type_count"] = config.integer("type_vocab_size", 2, least=0)
+        if not {"cls.weight", "cls.output.weight"} <= tensors.keys() or "ForToken" in str(config.get("architectures")):
+            return {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
+        labels, count = config.section("id2label"), tensors["cls.output.weight"].rows
+        metadata["bert.pooling_type"] = int(PoolingType.RANK)
+        metadata["bert.classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(count)]
+        return tensors
+
+    def configure(self, header: Header, context: int | None) -> Config:
+        header.require("position_embd.weight", "token_embd_norm.weight")
+        return replace(super().configure(header, context), residual="post", mask="full", rotaries=(None,))
+
+
+class Roberta(Bert):
+    """Its positions count from after the padding id. GGUF drops the rows before that, which leaves a BERT."""
+
+    model_types = ("xlm-roberta", "roberta", "camembert")
+    ignored = rf"{Bert.ignored}|pooler\..*"
+    names = {**Bert.names, "classifier.dense": "cls", "classifier.out_proj": "cls.output"}
+
+    def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
+        if table := tensors.get("position_embd.weight"):
+            skipped = config.integer("pad_token_id", 1, least=0) + 1
+            if len(table.shape) != 2 or skipped >= table.rows:
+                raise RushlightError(f"the model has no positions after its padding id, {skipped - 1}")
+            tensors = tensors | {"position_embd.weight": views.selected(table, np.arange(skipped, table.rows))}
+            metadata["bert.context_length"] -= skipped
+        return super().adjust(tensors, config, metadata)

@@ -1,0 +1,88 @@
+"""Gemma 2, and the text model of Gemma 3: four norms a block, and sliding windows in most layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from rushlight.core import views
+from rushlight.core.config import Config
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import MAX_LAYERS, Family, Header, window_metadata
+from rushlight.core.models.scaling import plain_rotary
+from rushlight.core.tensor import Tensor
+
+SHARED_DEFAULTS = {
+    "tie_word_embeddings": True,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "hidden_activation": "gelu_pytorch_tanh",
+}
+CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+
+
+class Gemma2(Family):
+    architecture = "gemma2"
+    model_types = ("gemma2",)
+    activation = "gelu_tanh"
+    window_period = 2
+    layers_of_27b = 46
+    required = ("post_attention_norm", "post_ffw_norm")
+    aliases = {"hidden_activation": "hidden_act"}
+    defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 8192, CAPS[0]: 50.0, CAPS[1]: 30.0}
+    block_names = {
+        **Family.block_names,
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        keys = (
+            super().metadata(config) | window_metadata(config) | {cap: config.number(cap, 0, least=0) for cap in CAPS}
+        )
+        return keys | {"attention.scale": config.number("query_pre_attn_scalar") ** -0.5}
+
+    def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
+        """Gemma's norms multiply by one more than their weights."""
+        norms = [name for name in tensors if name.endswith("norm.weight")]
+        return tensors | {name: views.mapped(tensors[name], lambda weight: weight + 1) for name in norms}
+
+    def configure(self, header: Header, context: int | None) -> Config:
+        config = super().configure(header, context)
+        # llama.cpp's files do not record the scale. Only the largest size has an unusual one.
+        width = header.hidden / header.heads if header.layers == self.layers_of_27b else header.head_dim
+        return replace(
+            config, embedding_scale=header.hidden**0.5, attention_scale=config.attention_scale or width**-0.5
+        )
+
+
+class Gemma3(Gemma2):
+    """Its windowed layers have a rotary of their own, which is never stretched."""
+
+    architecture = "gemma3"
+    model_types = ("gemma3", "gemma3_text")
+    window_period = 6
+    layers_of_27b = 62
+    required = (*Gemma2.required, "attn_q_norm", "attn_k_norm")
+    defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6}
+    assumed = {"attn_logit_softcapping": None}
+    ignored = r"(vision_tower|multi_modal_projector)\..*"
+
+    def settings(self, config: Fields) -> Fields:
+        return super().settings(config.section("text_config") if "text_config" in config else config)
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        local = config.section("rope_parameters").section("sliding_attention")
+        local.assume({"rope_type": "default"})
+        return {
+            "rope.freq_base_swa": local.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
+            "attention.sliding_window_pattern": config.integer("sliding_window_pattern", 6, most=MAX_LAYERS),
+            **super().metadata(config),
+        }
+
+    def configure(self, header: Header, context: int | None) -> Config:
+        config = super().configure(header, context)
+        local = plain_rotary(header.number("rope.freq_base_swa", 1e4, least=2), header.head_dim)
+        return replace(config, rotaries=tuple(local if window else config.rotaries[0] for window in config.windows))

@@ -1,0 +1,50 @@
+"""GPT-2: learned positions, LayerNorm, and matrices that are stored as [inputs, outputs]."""
+
+from dataclasses import replace
+from typing import Any
+
+from rushlight.core import views
+from rushlight.core.config import Config
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import Family, Header
+from rushlight.core.tensor import Tensor
+
+
+class GPT2(Family):
+    architecture = "gpt2"
+    model_types = ("gpt2",)
+    activation = "gelu_tanh"
+    centred_norm = True
+    aliases = {
+        "n_embd": "hidden_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_inner": "intermediate_size",
+        "n_positions": "max_position_embeddings",
+        "layer_norm_epsilon": "layer_norm_eps",
+        "activation_function": "hidden_act",
+    }
+    defaults = {"tie_word_embeddings": True, "layer_norm_eps": 1e-5, "max_position_embeddings": 1024}
+    assumed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    ignored = r".*\.attn\.(masked_)?bias"  # the causal mask
+    block = "h"
+    names = {"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output"}
+    block_names = {
+        "ln_1": "attn_norm",
+        "attn.c_attn": "attn_qkv",
+        "attn.c_proj": "attn_output",
+        "ln_2": "ffn_norm",
+        "mlp.c_fc": "ffn_up",
+        "mlp.c_proj": "ffn_down",
+    }
+
+    def position_metadata(self, config: Fields) -> dict[str, Any]:
+        return {}
+
+    def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
+        matrices = [name for name, tensor in tensors.items() if name.startswith("blk.") and len(tensor.shape) == 2]
+        return tensors | {name: views.transposed(tensors[name]) for name in matrices}
+
+    def configure(self, header: Header, context: int | None) -> Config:
+        header.require("position_embd.weight")
+        return replace(super().configure(header, context), rotaries=(None,))

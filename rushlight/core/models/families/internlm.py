@@ -1,0 +1,52 @@
+"""InternLM, which is Llama with optional biases, and InternLM2, which packs q, k and v by key head."""
+
+from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, with_defaults
+
+SAMPLING = {"temp": 0.8, "top_p": 0.8, "top_k": 0}
+
+
+class InternLM(Family):
+    architecture = "internlm"
+    model_types = ("internlm",)
+
+    def settings(self, config: Fields) -> Fields:
+        rotary = config.section("rotary")
+        kind = rotary.text("type", "origin")
+        scaling = {"type": "default" if kind == "origin" else kind, "factor": rotary.get("scaling_factor", 1)}
+        return super().settings(config.with_defaults({"rope_theta": rotary.get("base"), "rope_scaling": scaling}))
+
+    def complete(self, checkpoint: Checkpoint) -> Checkpoint:
+        return with_defaults(checkpoint, "internlm", SAMPLING)
+
+
+class InternLM2(Family):
+    architecture = "internlm2"
+    model_types = ("internlm2",)
+    adjacent_pairs = True
+    names = {"tok_embeddings": "token_embd", "norm": "output_norm", "output": "output"}
+    block_names = {
+        "attention_norm": "attn_norm",
+        "attention.wqkv": "attn_qkv",
+        "attention.wo": "attn_output",
+        "ffn_norm": "ffn_norm",
+        "feed_forward.w1": "ffn_gate",
+        "feed_forward.w3": "ffn_up",
+        "feed_forward.w2": "ffn_down",
+    }
+
+    def row_orders(self, module: str, shape: tuple[int, ...], header: Header) -> RowOrders:
+        if not module.endswith("attn_qkv"):
+            return {module: None}
+        # Each group is its query heads, then its key head, then its value head.
+        groups = head_rows(shape, header.kv_heads, header.heads // header.kv_heads + 2, header.head_dim)
+        stem = module.removesuffix("qkv")
+        return {
+            f"{stem}q": paired(groups[:, :-2]),
+            f"{stem}k": paired(groups[:, -2]),
+            f"{stem}v": groups[:, -1].ravel(),
+        }
+
+    def complete(self, checkpoint: Checkpoint) -> Checkpoint:
+        return with_defaults(checkpoint, "internlm2", SAMPLING)

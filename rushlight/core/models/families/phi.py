@@ -1,0 +1,15 @@
+"""Phi-3, 3.5 and 4: Llama with its matrices fused, and often LongRoPE."""
+
+from typing import Any
+
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import Family, window_metadata
+
+
+class Phi3(Family):
+    architecture = "phi3"
+    model_types = ("phi3",)
+    defaults = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        return super().metadata(config) | window_metadata(config)

@@ -1,0 +1,55 @@
+"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, which norms each query and key head; and Qwen3 with experts."""
+
+from typing import Any
+
+from rushlight.core.fields import Fields
+from rushlight.core.models.family import Family, window_metadata
+
+
+class Qwen2(Family):
+    architecture = "qwen2"
+    model_types = ("qwen2",)
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        keys = super().metadata(config)
+        if not config.flag("use_sliding_window", False):
+            return keys
+        return keys | window_metadata(config, [i >= self.full_layers(config) for i in range(keys["block_count"])])
+
+    def full_layers(self, config: Fields) -> int:
+        """How many layers come before those with a window."""
+        return config.integer("max_window_layers", least=0)
+
+
+class Qwen3(Qwen2):
+    architecture = "qwen3"
+    model_types = ("qwen3",)
+    required = ("attn_q_norm", "attn_k_norm")
+    defaults = {**Qwen2.defaults, "head_dim": 128}
+
+
+class Qwen3Moe(Qwen3):
+    architecture = "qwen3moe"
+    model_types = ("qwen3_moe",)
+    aliases = {"num_local_experts": "num_experts"}
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
+    assumed = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+    block_names = {
+        **Family.block_names,
+        "mlp.gate": "ffn_gate_inp",
+        "mlp.experts.gate_proj": "ffn_gate_exps",
+        "mlp.experts.up_proj": "ffn_up_exps",
+        "mlp.experts.down_proj": "ffn_down_exps",
+    }
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        return super().metadata(config) | {
+            "expert_count": config.integer("num_experts"),
+            "expert_used_count": config.integer("num_experts_per_tok"),
+            "expert_feed_forward_length": config.integer("moe_intermediate_size"),
+            "expert_weights_norm": config.flag("norm_topk_prob", False),
+        }
+
+    def full_layers(self, config: Fields) -> int:
+        return 0

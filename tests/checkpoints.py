@@ -1,0 +1,71 @@
+"""Running and editing the tiny models in tests/data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from rushlight.core.backends import open_backend
+from rushlight.core.formats import open_checkpoint
+from rushlight.core.models.families import configure
+from rushlight.core.models.transformer import Feed, Transformer
+
+FAMILIES = Path(__file__).parent / "data" / "families"
+BINS = Path(__file__).parent / "data" / "chatglm-cpp"
+IDS = json.loads((FAMILIES / "ids.json").read_text())
+
+# Logits here have a spread of about 1, and the cache's half precision moves them by a few thousandths.
+TOLERANCE = 0.01
+
+
+def build(model, backend="numpy", context=None):
+    checkpoint = open_checkpoint(model) if isinstance(model, Path) else model
+    return Transformer(open_backend(backend, 1), configure(checkpoint, context), checkpoint.tensors)
+
+
+def answers(model, backend="numpy", ids=IDS, context=None):
+    """The logits at every position, or an encoder's hidden states."""
+    transformer = build(model, backend, context)
+    run = transformer.hidden if transformer.config.mask == "full" else transformer.logits
+    return run([Feed(transformer.new_cache(), list(ids), len(ids), len(ids))]).copy()
+
+
+def assert_matches(actual, case, name="expected.npy"):
+    np.testing.assert_allclose(actual, np.load(FAMILIES / case / name)[: len(actual)], rtol=0, atol=TOLERANCE)
+
+
+def copy_case(case, parent, **changes):
+    """A copy of a case's folder, with changes to its config."""
+    folder = shutil.copytree(FAMILIES / case, parent / case)
+    edit_json(folder / ("adapter_config.json" if "+" in case else "config.json"), **changes)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def write_gguf(path, source, metadata=(), tensors=(), **options):
+    """`source` written again by the gguf package. A tensor is an array, or a pair of stored bytes and their type."""
+    reader = gguf.GGUFReader(source)
+    own = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    own |= dict(metadata)
+    writer = gguf.GGUFWriter(path, own.pop("general.architecture"), **options)
+    for key, value in own.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in ({tensor.name: tensor.data for tensor in reader.tensors} | dict(tensors)).items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        if data is not None:
+            writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

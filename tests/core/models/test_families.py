@@ -1,0 +1,166 @@
+"""Every family against transformers, whose answers tests/oracles/tiny_families.py records."""
+
+import json
+
+import numpy as np
+import pytest
+
+from rushlight.core.formats import open_checkpoint
+from rushlight.core.models.families import configure, families
+from rushlight.core.models.transformer import Feed
+from rushlight.errors import RushlightError
+from rushlight.hub import resolve_model
+from tests.checkpoints import (
+    FAMILIES,
+    IDS,
+    answers,
+    assert_matches,
+    build,
+    copy_case,
+    edit_tensors,
+    write_gguf,
+)
+
+CASES = sorted(path.parent.name for path in FAMILIES.glob("*/config.json"))
+REAL = json.loads((FAMILIES / "real" / "expected.json").read_text())
+
+# llama.cpp's converter does not record these models' windows, so its files are right only for this many positions.
+WINDOWS_LOST = {"mistral": 8, "qwen2-window": 8}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_folder_matches_transformers(case, backend):
+    assert_matches(answers(FAMILIES / case, backend, context=len(IDS)), case)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != "llama-dynamic"])  # nor does it record this scaling
+def test_gguf_from_llama_cpp_matches_transformers(case, backend, caplog):
+    ids = IDS[: WINDOWS_LOST.get(case)]
+    assert_matches(answers(FAMILIES / case / "model.gguf", backend, ids, context=len(IDS)), case)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
+    ours, theirs = open_checkpoint(FAMILIES / case), open_checkpoint(FAMILIES / case / "model.gguf")
+    assert ours.tensors.keys() == theirs.tensors.keys()
+    for name, tensor in ours.tensors.items():
+        assert tensor.type == theirs.tensors[name].type, name
+        rounding = (
+            2**-11 if case.startswith("gemma") and "norm" in name else 1e-6
+        )  # it adds Gemma's 1 in half precision
+        np.testing.assert_allclose(tensor.floats(), theirs.tensors[name].floats(), rtol=rounding, err_msg=name)
+        if tensor.rows > 9:
+            assert np.array_equal(tensor.read(3, 9), tensor.read(0, tensor.rows)[3:9]), name
+    for key in ours.metadata.keys() & theirs.metadata.keys() - {"general.name"}:
+        assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
+
+
+def test_every_family_has_a_case():
+    covered = {json.loads((FAMILIES / case / "config.json").read_text())["model_type"] for case in CASES}
+    assert {family.architecture for family in families() if not covered & set(family.model_types)} == {"internlm"}
+
+
+@pytest.mark.parametrize("case", ["gemma3", "qwen3-moe", "gpt2"])
+def test_token_by_token_matches_transformers(case, backend):
+    transformer = build(FAMILIES / case, backend)
+    cache = transformer.new_cache()
+    assert_matches(np.array([transformer.logits([Feed(cache, [token])])[0].copy() for token in IDS]), case)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_weights_give_transformers_greedy_ids(name, backend):
+    prompt, output = REAL[name]["prompt_ids"], REAL[name]["output_ids"]
+    logits = answers(resolve_model(name), backend, prompt + output[:-1])
+    differing = np.flatnonzero(logits[len(prompt) - 1 :].argmax(axis=1) != output)
+    assert set(differing) <= set(REAL[name]["near_ties"])
+
+
+@pytest.mark.parametrize("file", [".", "model.gguf"])
+def test_longrope_is_short_unless_a_long_context_is_asked_for(file):
+    path = FAMILIES / "phi3-longrope" / file
+    assert configure(open_checkpoint(path)).context == 16
+    assert_matches(answers(path, ids=IDS[:16]), "phi3-longrope", "expected-short.npy")
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("llama-linear", {"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 4}}),
+        (
+            "gemma3",
+            {"rope_theta": 1000, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+        ("qwen2-window", {"rope_theta": 10000}),
+    ],
+)
+def test_configs_as_transformers_4_wrote_them(case, changes, tmp_path):
+    assert_matches(answers(copy_case(case, tmp_path, rope_parameters=None, layer_types=None, **changes)), case)
+
+
+def test_the_text_model_of_a_multimodal_gemma(tmp_path):
+    folder = copy_case("gemma3", tmp_path)
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    vision = {"vision_tower.vision_model.post_layernorm.bias": np.zeros(4, np.float16)}
+    edit_tensors(folder, lambda tensors: vision | {f"language_model.{name}": value for name, value in tensors.items()})
+    assert_matches(answers(folder), "gemma3")
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: baichuan, bert, .*llama"),
+        ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
+        ("llama", {"hidden_act": "relu2"}, "activation 'relu2'"),
+        ("llama", {"rope_parameters": {"rope_type": "novel"}}, "rotary scaling 'novel'"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
+        ("llama", {"num_hidden_layers": 1}, "'blk.1.* has no place in a llama model of 1 layers"),
+        ("llama", {"num_hidden_layers": 3}, "no tensor blk.2"),
+        ("llama", {"num_key_value_heads": 3}, "cannot share"),
+        ("llama", {"hidden_size": "32"}, "hidden_size must be a whole number"),
+        ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("chatglm", {"rmsnorm": False}, "rmsnorm"),
+    ],
+)
+def test_a_config_that_changes_the_maths_is_refused(case, changes, message, tmp_path):
+    with pytest.raises(RushlightError, match=message):
+        build(copy_case(case, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["blk.0.attn_sinks.weight", "blk.0.attn_q_norm.bias", "blk.0.attn_q.weight.lora_b"])
+def test_a_tensor_that_would_go_unused_is_refused(name, tmp_path):
+    path = write_gguf(tmp_path / "m", FAMILIES / "llama" / "model.gguf", tensors={name: np.ones(8, np.float32)})
+    with pytest.raises(RushlightError, match=f"'{name}' has no place"):
+        build(path)
+
+
+def test_a_header_key_that_would_go_unused_is_noticed(tmp_path, caplog):
+    build(write_gguf(tmp_path / "m", FAMILIES / "llama" / "model.gguf", {"llama.residual_scale": 0.5}))
+    assert "ignoring the model's setting 'residual_scale' = 0.5" in caplog.text
+
+
+def test_an_unknown_gguf_architecture_opens_but_is_refused_by_name(tmp_path):
+    path = write_gguf(tmp_path / "m", FAMILIES / "llama" / "model.gguf", {"general.architecture": "rwkv7"})
+    checkpoint = open_checkpoint(path)
+    with pytest.raises(RushlightError, match=r"'rwkv7' is not supported; these are: .*qwen3moe"):
+        configure(checkpoint)
+
+
+def test_a_model_saved_without_its_head_embeds_but_does_not_predict(tmp_path):
+    folder = copy_case("llama", tmp_path)
+    edit_tensors(folder, lambda tensors: {name[6:]: value for name, value in tensors.items() if "lm_head" not in name})
+    transformer = build(folder)
+    assert transformer.hidden([Feed(transformer.new_cache(), IDS)]).shape == (1, 32)
+    with pytest.raises(RushlightError, match="without its output head"):
+        transformer.logits([Feed(transformer.new_cache(), IDS)])
+
+
+def test_a_context_beyond_the_models_own(caplog):
+    assert configure(open_checkpoint(FAMILIES / "llama"), 100).context == 100
+    assert "100 is more than the 64 tokens" in caplog.text
+    with pytest.raises(RushlightError, match="100 is more than the model's 64 positions"):
+        configure(open_checkpoint(FAMILIES / "gpt2"), 100)

@@ -1,0 +1,246 @@
+"""Records transformers' answers for a tiny random model of each family, in tests/data/families.
+
+    python tests/oracles/tiny_families.py LLAMA_CPP_SOURCE [CASE ...]
+
+Needs torch, transformers and peft. Each case is a Hugging Face folder that also holds `model.gguf`, from llama.cpp's
+converter, and `expected.npy`: the logits (an encoder's last hidden states) at every position of IDS.
+"""
+
+import functools
+import importlib
+import json
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+DATA = Path(__file__).parents[1] / "data" / "families"
+IDS = [2 + (7 * i * i + 3 * i) % 46 for i in range(40)]
+SHAPE = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 1,
+}
+GROUPED = {"num_key_value_heads": 2}
+WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}  # more frequencies to scale
+GEMMA = GROUPED | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 8.0]}
+
+
+def rope(**parameters):
+    return WIDE_HEADS | {"rope_parameters": parameters}
+
+
+CASES = {
+    "llama": ("llama", GROUPED | {"attention_bias": True, "mlp_bias": True}),
+    "llama-linear": ("llama", rope(rope_type="linear", factor=4.0, rope_theta=100.0)),
+    "llama-dynamic": (
+        "llama",
+        rope(rope_type="dynamic", factor=2.0, rope_theta=100.0) | {"max_position_embeddings": 16},
+    ),
+    "llama-llama3": ("llama", rope(rope_type="llama3", low_freq_factor=0.5, high_freq_factor=2.0, **STRETCH)),
+    "llama-yarn": ("llama", rope(rope_type="yarn", **STRETCH)),
+    "llama-yarn-tuned": (
+        "llama",
+        rope(rope_type="yarn", beta_fast=2.0, beta_slow=0.3, truncate=False, attention_factor=1.3, **STRETCH),
+    ),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 8, "head_dim": 16}),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 3, "num_hidden_layers": 1}),
+    "smollm3": ("smollm3", GROUPED | {"num_hidden_layers": 4}),
+    "qwen2": ("qwen2", GROUPED | {"tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    "qwen3": ("qwen3", GROUPED | {"head_dim": 16}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True},
+    ),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | WIDE_HEADS
+        | {"num_hidden_layers": 7, "intermediate_size": 16}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 1000.0, "rope_local_base_freq": 50.0},
+    ),
+    "phi3": ("phi3", GROUPED | {"sliding_window": 8, "original_max_position_embeddings": 64}),
+    "phi3-longrope": (
+        "phi3",
+        GROUPED | {"original_max_position_embeddings": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE},
+    ),
+    "gpt2": ("gpt2", {"n_ctx": 64, "intermediate_size": 128}),
+    "glm": ("glm", GROUPED | {"head_dim": 8, "rms_norm_eps": 1e-5, "seq_length": 64}),
+    "glm4": ("glm4", GROUPED | {"head_dim": 8}),
+    "bert": ("bert", {}),
+    "xlm-roberta": ("xlm-roberta", {"type_vocab_size": 1}),
+    # transformers has no code for these three, but each is one of its models with the matrices packed another way.
+    "baichuan": ("llama", {}),
+    "internlm2": ("llama", GROUPED),
+    "chatglm": ("glm", GROUPED | {"head_dim": 8, "rms_norm_eps": 1e-5}),
+}
+
+# Each is applied to the case named before the "+".
+ADAPTERS = {
+    "llama+all": {"target_modules": "all-linear"},
+    "llama+patterns": {
+        "target_modules": ["q_proj", "k_proj", "down_proj"],
+        "use_rslora": True,
+        "rank_pattern": {"k_proj": 2},
+        "alpha_pattern": {"layers.1.self_attn.q_proj": 3},
+        "modules_to_save": ["norm"],
+    },
+    "qwen2+tables": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
+    "gpt2+fused": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
+    "glm+fused": {"target_modules": ["k_proj", "gate_up_proj"]},
+}
+
+
+def randomize(parameters, generator):
+    """Weights large enough that every part shows in the logits, and exact in half precision."""
+    for name, parameter in parameters:
+        values = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            values *= 0.18
+        else:
+            values = 0.2 * values + (name.endswith("weight") and bool(parameter.mean() > 0.5))
+        parameter.copy_(values.half())
+
+
+def build(name):
+    model_type, settings = CASES[name]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | settings)))
+    kind = transformers.AutoModel if "bert" in model_type else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager").eval()
+    randomize(model.named_parameters(), torch.Generator().manual_seed(list(CASES).index(name)))
+    return model
+
+
+def answers(model, ids=IDS):
+    return model(torch.tensor([ids]), use_cache=False)[0][0].numpy()
+
+
+def repack(name, folder):
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    for stem in [key.removesuffix("q_proj.weight") for key in tensors if key.endswith("q_proj.weight")]:
+        for suffix in ("weight", "bias") if name == "chatglm" else ("weight",):
+            parts = [tensors.pop(f"{stem}{part}_proj.{suffix}") for part in "qkv"]
+            if name == "internlm2":
+                parts = [torch.cat([part.view(2, -1, 32) for part in parts], 1).view(-1, 32)]
+            tensors[f"{stem}W_pack.{suffix}"] = torch.cat(parts)
+    config = {key: config[key] for key in (*SHAPE, "num_key_value_heads", "rms_norm_eps")}
+    renames = {}
+    if name == "baichuan":
+        config |= {"architectures": ["BaichuanForCausalLM"], "model_max_length": 64}
+    elif name == "internlm2":
+        config |= {"architectures": ["InternLM2ForCausalLM"], "rope_theta": 10000, "bias": False}
+        renames = {"embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn": "attention", "W_pack": "wqkv"}
+        renames |= {"o_proj": "wo", "mlp": "feed_forward", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+        renames |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
+    else:
+        config = {"architectures": ["ChatGLMModel"], "hidden_size": 32, "num_layers": 2, "num_attention_heads": 4}
+        config |= {"ffn_hidden_size": 48, "kv_channels": 8, "layernorm_epsilon": 1e-5, "padded_vocab_size": 48}
+        config |= {"multi_query_attention": True, "multi_query_group_num": 2, "seq_length": 64}
+        renames = {"model": "transformer", "embed_tokens": "embedding.word_embeddings", "layers": "encoder.layers"}
+        renames |= {"norm": "encoder.final_layernorm", "lm_head": "transformer.output_layer", "o_proj": "dense"}
+        renames |= {"self_attn": "self_attention", "W_pack": "query_key_value"}
+        renames |= {"gate_up_proj": "dense_h_to_4h", "down_proj": "dense_4h_to_h"}
+    tensors = {".".join(renames.get(part, part) for part in key.split(".")): value for key, value in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": name}, indent=2) + "\n")
+
+
+def run_converter(script, *arguments):
+    """These models have no tokenizer, so the converter's vocabulary step is left out."""
+    for module in ("llama", "qwen", "gemma", "phi", "gpt2", "chatglm", "glm", "bert", "baichuan", "internlm"):
+        for value in vars(importlib.import_module(f"conversion.{module}")).values():
+            if isinstance(value, type) and hasattr(value, "set_vocab"):
+                value.set_vocab = lambda self: None
+    sys.argv = [script, *map(str, arguments), "--outtype", "f16"]
+    runpy.run_path(str(LLAMA_CPP / script), run_name="__main__")
+
+
+@functools.cache
+def mend_baichuan_converter():
+    """It calls itself without end for the tensors that it only renames. Its handling of W_pack is left alone."""
+    converter = importlib.import_module("conversion.baichuan").BaichuanModel
+    own, inherited = converter.modify_tensors, converter.__base__.modify_tensors
+    converter.modify_tensors = lambda *arguments: (own if "W_pack" in arguments[2] else inherited)(*arguments)
+
+
+def record_model(name, folder):
+    model = build(name)
+    if name == "phi3-longrope":
+        np.save(folder / "expected-short.npy", answers(model, IDS[:16]))
+    np.save(folder / "expected.npy", answers(model))
+    model.half().save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    if name in ("baichuan", "internlm2", "chatglm"):
+        repack(name, folder)
+        mend_baichuan_converter()
+    if name == "qwen2":  # tied weights and a matrix that is not contiguous, in both of torch's containers
+        state = model.state_dict()
+        state["model.layers.0.mlp.up_proj.weight"] = state["model.layers.0.mlp.up_proj.weight"].T.contiguous().T
+        torch.save(state, folder / "zip.pt")
+        torch.save(state, folder / "stream.pt", _use_new_zipfile_serialization=False)
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = shutil.copytree(folder, Path(temporary, name))
+        (copy / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * 48}, "added_tokens": []}))
+        run_converter("convert_hf_to_gguf.py", copy, "--outfile", folder / "model.gguf")
+
+
+def record_adapter(name, folder):
+    base = name.partition("+")[0]
+    model = peft.get_peft_model(build(base), peft.LoraConfig(r=4, lora_alpha=6, **ADAPTERS[name])).eval()
+    trained = [(key, value) for key, value in model.named_parameters() if "lora_" in key or "modules_to_save" in key]
+    randomize(trained, torch.Generator().manual_seed(0))
+    np.save(folder / "expected.npy", answers(model))
+    model.half().save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    if name == "llama+all":
+        run_converter("convert_lora_to_gguf.py", folder, "--base", DATA / base, "--outfile", folder / "adapter.gguf")
+
+
+def record_greedy(folder):
+    """Real weights: the ids that follow a prompt, and the steps at which the best two were nearly tied."""
+    records = {}
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"):
+        prompt = transformers.AutoTokenizer.from_pretrained(name)(
+            "The lighthouse keeper climbed the stairs and"
+        ).input_ids
+        model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), list(prompt)
+        ties = []
+        for step in range(24):
+            best = torch.from_numpy(answers(model, ids)[-1]).topk(2)
+            if best.values[0] - best.values[1] < 0.02:
+                ties.append(step)
+            ids.append(int(best.indices[0]))
+        records[name] = {"prompt_ids": prompt, "output_ids": ids[len(prompt) :], "near_ties": ties}
+    (folder / "expected.json").write_text(json.dumps(records) + "\n")
+
+
+if __name__ == "__main__":
+    LLAMA_CPP = Path(sys.argv[1])
+    sys.path[:0] = [str(LLAMA_CPP), str(LLAMA_CPP / "gguf-py")]
+    torch.set_grad_enabled(False)
+    DATA.mkdir(exist_ok=True)
+    (DATA / "ids.json").write_text(json.dumps(IDS) + "\n")
+    for case in sys.argv[2:] or [*CASES, *ADAPTERS, "real"]:
+        shutil.rmtree(DATA / case, ignore_errors=True)
+        (DATA / case).mkdir()
+        if case == "real":
+            record_greedy(DATA / case)
+        else:
+            (record_adapter if case in ADAPTERS else record_model)(case, DATA / case)
