@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from rushlight.api import chains
@@ -169,7 +168,7 @@ class Stream:
             accepted_tokens=job.accepted_tokens,
         )
 
-    @cached_property
+    @property
     def prompt_logprobs(self) -> list[Logprob] | None:
         """Waits until the prompt has been read."""
         if not self._job.score_prompt:

@@ -21,11 +21,12 @@ def validate(kind: Any, value: object, what: str = "") -> Any:
         fault = error.errors()[0]
     place = ".".join(str(part) for part in ((what,) if what else ()) + fault["loc"])
     if fault["type"] == "extra_forbidden":
-        near = get_close_matches(str(fault["loc"][-1]).lower(), getattr(kind, "__annotations__", ()), n=1)
+        near = get_close_matches(str(fault["loc"][-1]).lower(), getattr(kind, "__annotations__", ()), n=1, cutoff=0.5)
         raise RushlightError(f"unknown key {place!r}" + "".join(f"; did you mean {name!r}?" for name in near))
     if fault["type"] == "missing":
         raise RushlightError(f"{place} is missing")
-    problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    problem = fault["msg"].removeprefix("Value error, ")
+    problem = problem[max(0, problem.find("should ")) :]  # "Input should ...", "String should ..."
     raise RushlightError(f"{place} {problem}, not {reprlib.repr(fault['input'])}".lstrip())
 
 

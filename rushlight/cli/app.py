@@ -57,8 +57,10 @@ class Command(TyperCommand):
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                ungrouped = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                groups.setdefault(getattr(parameter, "rich_help_panel", None) or ungrouped, []).append(record)
+                if parameter.param_type_name == "argument":
+                    groups.setdefault("Arguments", []).append((record[0].split(" <")[0], record[1]))
+                else:
+                    groups.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rushlight.cli import output, replies
-from rushlight.cli.inputs import at_most_one, piped_input, read_input, read_json, source_name
+from rushlight.cli.inputs import STDIN, at_most_one, piped_input, read_input, read_json, source_name
 from rushlight.cli.options import Encoding, Json, ModelOptions, SamplingOptions, WriterOptions, load_writer, option
 from rushlight.errors import RushlightError
 
@@ -93,6 +93,8 @@ def generate(
         output.notice(f"prompt: {request}")
     elif file is not None or (request is None and input_embeddings is None):
         request = read_input(file or piped_input("give a prompt, a --file or a pipe"), encoding)
+        if not request:
+            raise RushlightError(f"there is no prompt: {source_name(file or STDIN)} is empty")
     if input_embeddings is not None:
         request = [_read_rows(input_embeddings), *([request] if request else [])]
 

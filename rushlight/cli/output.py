@@ -38,6 +38,11 @@ def _picture(control: re.Match[str]) -> str:
     return "" if control[0] == "\r" else chr(0x2400 + code) if code < 0x20 else "\ufffd"
 
 
+def shortened(text: str) -> str:
+    line = " ".join(text[:1000].split())
+    return line if len(line) <= 60 else line[:59] + "…"
+
+
 def write(text: str) -> None:
     """Part of the result. A pipe gets it exactly as it is."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else text)

@@ -1,14 +1,13 @@
 """A reply as plain text or as JSON, and the notices that go with it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rushlight.cli import output
 from rushlight.errors import log
 
 if TYPE_CHECKING:
-    from rushlight.api.results import Chunk, Completion
+    from rushlight.api.results import Chunk, Completion, Logprob
     from rushlight.prompts.messages import ToolCall
 
 
@@ -38,10 +37,21 @@ def call_text(call: "ToolCall") -> str:
 def result_data(result: "Completion") -> dict[str, Any]:
     from rushlight.api.messages import message_data
 
-    data = {"text": result.text, **asdict(result), **message_data(result.message)}
+    data: dict[str, Any] = {
+        "text": result.text,
+        **vars(result),
+        "timings": vars(result.timings),
+        **message_data(result.message),
+    }
+    for key in "logprobs", "prompt_logprobs":
+        data[key] = data[key] and [_scored(entry) | {"top": list(map(_scored, entry.top))} for entry in data[key]]
     return {
         key: value for key, value in data.items() if value is not None and key not in ("message", "role", "content")
     }
+
+
+def _scored(entry: "Logprob") -> dict[str, Any]:
+    return {"id": entry.id, "text": entry.text, "logprob": entry.logprob}
 
 
 def report(result: "Completion", context: int | None = None) -> None:

@@ -90,7 +90,7 @@ def undo(session: Session, argument: str) -> None:
     said = session.chat.last_message
     session.chat.undo()
     session.changed()
-    output.notice(f"Taken back: {_shortened(said)}")
+    output.notice(f"Taken back: {output.shortened(said)}")
 
 
 def edit(session: Session, argument: str) -> None:
@@ -137,7 +137,9 @@ def load(session: Session, argument: str) -> None:
         return
     chats = {number: read_chat(path) for number, path in recent.items() if _is_saved_chat(path)}
     said = {number: [each.content for each in chat.messages if each.role == "user"] for number, chat in chats.items()}
-    rows = {number: f"{recent[number].name[:10]} {_shortened(' / '.join(texts))}" for number, texts in said.items()}
+    rows = {
+        number: f"{recent[number].name[:10]} {output.shortened(' / '.join(texts))}" for number, texts in said.items()
+    }
     _table(rows or {"": "There are no saved chats."})
 
 
@@ -216,12 +218,7 @@ def _path(text: str) -> Path:
 
 
 def _shown(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else _shortened(json.dumps(value, ensure_ascii=False))
-
-
-def _shortened(text: str) -> str:
-    line = " ".join(text[:1000].split())
-    return line if len(line) <= 60 else line[:59] + "…"
+    return f"{value:g}" if isinstance(value, float) else output.shortened(json.dumps(value, ensure_ascii=False))
 
 
 def _table(rows: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from rushlight.api.results import Chunk
 from rushlight.cli.output import printable
-from rushlight.cli.screen.markdown import Markdown, render, settled_length
+from rushlight.cli.screen.markdown import Markdown, breakable, render, settled_length
 
 FRAME_SECONDS = 1 / 25
 DRAWING_SHARE = 0.05  # of the time; the model waits while a frame is drawn
@@ -64,7 +64,7 @@ class Display:
         return lines
 
     def _lines(self, text: str) -> list[str]:
-        content: RenderableType = Text(text, "dim italic") if self.is_thinking else Markdown(text)
+        content: RenderableType = Text(breakable(text), "dim italic") if self.is_thinking else Markdown(text)
         lines = render(self.console, content) if text.strip() else []
         return self.gap + lines if lines else []
 

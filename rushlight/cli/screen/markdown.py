@@ -1,5 +1,6 @@
 """A model's Markdown as terminal lines. Nothing that it wrote is hidden, and nothing in it reaches the terminal raw."""
 
+import re
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -14,6 +15,9 @@ from rushlight.cli.output import printable
 
 # HTML, link definitions and images would vanish from the screen, so they stay text.
 PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable(["reference", "image"])
+
+WIDE, OPENING, CLOSING = "\u3001-\u30ff\u3400-\u9fff\uff01-\uff60", "（《「『【", "，。、；：！？）》」』】”’…,.;:!?)"
+BREAK = "\x1f"  # Rich takes it for a blank of no width, and `render` takes it out again
 
 
 class _Code(markdown.CodeBlock):
@@ -51,6 +55,12 @@ class Markdown(markdown.Markdown):
             for token in block.children or ():
                 if token.type == "softbreak":  # a model that breaks a line means it, as in a poem
                     token.type = "hardbreak"
+                token.content = breakable(token.content)
+
+
+def breakable(text: str) -> str:
+    """Chinese and Japanese have no spaces to wrap at: a line may end after any character, except before a mark."""
+    return re.sub(f"([{WIDE}])(?![{CLOSING}])(?<![{OPENING}])", rf"\1{BREAK}", text)
 
 
 def settled_length(text: str) -> int:
@@ -64,12 +74,13 @@ def render(console: Console, content: RenderableType) -> list[str]:
     """Lines with their colour codes and no blanks at the end. The last column stays free, so that none wraps."""
     lines = []
     for segments in console.render_lines(content, console.options.update_width(max(1, console.width - 1)), pad=False):
+        segments = [Segment(printable(text.replace(BREAK, "")), style) for text, style, _ in segments]
         while segments and not segments[-1].text.strip(" "):
             segments.pop()
         if segments:
             segments[-1] = Segment(segments[-1].text.rstrip(" "), segments[-1].style)
         with console.capture() as capture:
-            console.print(Segments(Segment(printable(text), style) for text, style, _ in segments), end="", crop=False)
+            console.print(Segments(segments), end="", crop=False)
         lines.append(capture.get())
     first = next((index for index, line in enumerate(lines) if line), len(lines))
     while len(lines) > first and not lines[-1]:

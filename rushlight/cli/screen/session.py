@@ -21,7 +21,6 @@ from rushlight.cli.screen.keeper import Keeper
 from rushlight.errors import RushlightError, log
 
 COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)  # a path such as /usr/bin is a message
-RECAP = 4  # messages shown when a chat is resumed
 
 Command = Callable[["Session", str], None]
 
@@ -101,12 +100,16 @@ class Session:
         self.chat, self.attachments = chat, []
         self.keeper.follow(path if is_ours else None)
         log.warning("%s: %d messages", path, len(chat.messages))
-        for message in chat.messages[-RECAP:] if self.console else ():
-            if message.role == "assistant" and self.console:
-                Display(self.console).show([Chunk(message.content)], lambda: "")
-                output.write_line()
+        if self.console:
+            self._recap(self.console)
+
+    def _recap(self, console: Console) -> None:
+        for message in self.chat.messages[-2:]:
+            if message.role == "assistant":
+                Display(console).show([Chunk(message.content)], lambda: "")
+                output.write_line("".join(f"{replies.call_text(call)}\n" for call in message.tool_calls))
             else:
-                output.write_line(f"> {message.content}")
+                output.write_line(f"> {output.shortened(message.content)}")
 
     def _label(self) -> str:
         if self.chat.pending_calls:
