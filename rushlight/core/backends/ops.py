@@ -5,6 +5,7 @@ stands for one row of floats per token of a batch. Operations on rows may be cal
 `Ops.compile`, because a backend may record them once and replay them for every later batch.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -50,6 +51,7 @@ class Ops(Protocol):
     isa: str
     threads: int
     fingerprint: str  # cache pages mean the same to any backend that has the same one
+    profile: Counter[str] | None  # while set, a backend that can adds up nanoseconds by kind of step in it
 
     def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
         """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix per expert."""

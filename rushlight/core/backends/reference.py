@@ -1,6 +1,7 @@
 """The `numpy` backend: every operation in plain float32 NumPy. It defines what the native kernels must compute."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -48,6 +49,7 @@ class ReferenceOps:
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
+        self.profile: Counter[str] | None = None
         self.spans: Sequence[Span] = ()
         self.expert: int | None = None
 

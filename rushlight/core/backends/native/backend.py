@@ -41,7 +41,7 @@ class NativeOps:
         self.pool = pool_for(self.compiler, threads)
         self.loader = MatrixLoader(self.compiler, self.pool)
         self.sampler = cache(partial(Sampler, self.compiler))
-        self.profile: Counter[str] | None = None  # when set, it collects nanoseconds by kind of step
+        self.profile: Counter[str] | None = None
         self.batch: Batch
 
     def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:

@@ -1,0 +1,136 @@
+"""The kernel cache and the thread pool."""
+
+import logging
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from rushlight.core.backends.native.compiler import BytesAt, Compiler, FloatsAt, WordsAt, compiler_for
+from rushlight.core.backends.native.instructions import from_half, to_half
+from rushlight.core.backends.native.memory import address
+from rushlight.core.backends.native.pool import Pool
+from rushlight.core.backends.native.target import choose_target, supported_targets
+from rushlight.core.backends.native.vector import I64, U16, Value
+from rushlight.errors import RushlightError
+
+
+def multiply(item: Value, *, by: int):
+    return item * by
+
+
+def compiles(caplog):
+    """Whether a new process's compiler has to compile the kernel, which must work in any case."""
+    caplog.clear()
+    logger = logging.getLogger("rushlight")
+    logger.addHandler(caplog.handler)
+    try:
+        compiler = Compiler(choose_target())
+        assert compiler.kernel(multiply, by=3)(14) == 42
+    finally:
+        logger.removeHandler(caplog.handler)
+    return "compiling kernels" in caplog.text
+
+
+def test_a_missing_damaged_or_unwritable_cache_only_costs_a_compile(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path))
+    assert compiles(caplog)
+    assert not compiles(caplog)
+    [path] = tmp_path.glob("kernels/*/*")
+    good = path.read_bytes()
+    for damaged in (b"", good[:-9], good[:200] + b"\xcc" * 50 + good[250:]):
+        path.write_bytes(damaged)
+        assert compiles(caplog)
+        assert path.read_bytes() == good
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(path))  # a file, so nothing can be made in it
+    assert compiles(caplog)
+
+
+TINY_RUN = """
+from rushlight.core.models.transformer import Feed
+from tests.core.tiny import tiny_llama
+model = tiny_llama()
+print(model.logits([Feed(model.new_cache(), [1, 2, 3])]).tobytes().hex())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_first_runs_at_once_and_one_that_cannot_write_whole_files(tmp_path, monkeypatch, request):
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path))
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))"
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-B", "-c", before + TINY_RUN], stdout=subprocess.PIPE, cwd=request.config.rootpath
+        )
+        for before in ("", "", full_disk)
+    ]
+    outputs = {run.communicate()[0] for run in runs}
+    assert [run.returncode for run in runs] == [0, 0, 0]
+    assert len(outputs) == 1
+    assert all(path.stat().st_size > 300 and path.suffix != ".part" for path in tmp_path.glob("kernels/*/*"))
+
+
+def count_visit(item: Value, visits: WordsAt):
+    (visits + item).add(I64(1))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_every_item_runs_exactly_once(threads):
+    compiler = compiler_for(choose_target())
+    pool, visits, wanted = Pool(compiler, threads), np.zeros(5000, np.int64), np.zeros(5000, np.int64)
+    for items in (2 ** np.random.default_rng(0).uniform(-1, 12, 300)).astype(int).tolist():
+        pool.run_items(compiler.kernel(count_visit), items, address(visits))
+        wanted[:items] += 1
+        assert np.array_equal(visits, wanted)
+    assert not pool.awake.is_set()  # so idle threads sleep
+    pool.close()
+    assert not any(worker.is_alive() for worker in pool.workers)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_a_model_is_whole_after_an_interrupt_anywhere_in_a_pass(monkeypatch):
+    from rushlight.core.backends.native import program
+    from rushlight.core.models.transformer import Feed
+    from tests.core.tiny import random_ids, tiny_llama
+
+    monkeypatch.setattr(program, "WORK_BETWEEN_STOPS", 1)
+    model, ids = tiny_llama(), random_ids(200)
+    want = model.logits([Feed(model.new_cache(), ids)]).copy()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in np.linspace(1e-4, 3e-3, 30):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    model.logits([Feed(model.new_cache(), ids)])
+            assert np.array_equal(model.logits([Feed(model.new_cache(), ids)]), want)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def widen(item: Value, halves: BytesAt, floats: FloatsAt):
+    floats[item * 8, 8] = from_half(halves.of(U16)[item * 8, 8])
+
+
+def narrow(item: Value, floats: FloatsAt, halves: BytesAt):
+    halves.of(U16)[item * 8, 8] = to_half(floats[item * 8, 8])
+
+
+@pytest.mark.parametrize("isa", supported_targets())
+def test_half_conversions_equal_numpy_on_every_half_and_every_tie(isa):
+    compiler = compiler_for(choose_target(isa))
+    pool, halves, floats = Pool(compiler, 1), np.arange(1 << 16, dtype=np.uint16), np.zeros(1 << 16, np.float32)
+    pool.run_items(compiler.kernel(widen), len(halves) // 8, address(halves), address(floats))
+    np.testing.assert_array_equal(floats, halves.view(np.float16).astype(np.float32))
+    ties = (floats[:0x7BF8] + floats[1:0x7BF9]) / 2
+    values = np.concatenate([floats[:0x7C00], ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9)])
+    rounded = np.zeros(len(values), np.uint16)
+    pool.run_items(compiler.kernel(narrow), len(values) // 8, address(values), address(rounded))
+    assert np.array_equal(rounded, values.astype(np.float16).view(np.uint16))
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused():
+    with pytest.raises(RushlightError, match=r"runs only .*portable"):
+        choose_target("vax")
