@@ -28,6 +28,7 @@ class JinjaLayout:
         self._tool_source = sources.get("tool_use", self._plain_source)
         self._tokens = {f"{name}_token": tokenizer.piece(token) for name, token in tokenizer.named_ids.items()}
         self._notices = Notices()
+        sandbox.start()
 
     def lay_out(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
         notices = []

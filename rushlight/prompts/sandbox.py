@@ -1,7 +1,7 @@
 """Renders a Jinja template that came with a model, which makes it a stranger's program.
 
 Jinja's own sandbox keeps it from Python's insides, but not from looping for ever or filling memory, and one
-expression such as `9 ** 9 ** 9` cannot be interrupted. So it runs in a worker process that is watched and can be killed.
+expression such as `9 ** 9 ** 9` cannot be interrupted. So it runs in a process that is watched and can be killed.
 """
 
 import atexit
@@ -83,19 +83,18 @@ _lock = threading.Lock()
 _worker: _Worker | None = None
 
 
+def start() -> None:
+    """Lets the worker import Jinja while the caller does something else."""
+    with _lock:
+        _running_worker()
+
+
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    global _worker
     given = f"{json.dumps(source)},{json.dumps(variables)}"
     request = f"[{given},{CHARACTERS + CHARACTERS_PER_BYTE * len(given)}]\n".encode()
     with _lock:
-        if _worker is None or not _worker.is_usable():
-            _stop_worker()
-            try:
-                _worker = _Worker()
-            except OSError as error:
-                raise RushlightError(f"cannot start Python to render the chat template: {error}") from None
         try:
-            answer = _worker.ask(request)
+            answer = _running_worker().ask(request)
         except BaseException:  # Ctrl-C too: the answer must not be left for the next caller
             _stop_worker()
             raise
@@ -103,6 +102,17 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         words = "".join(letter if letter.isprintable() else " " for letter in answer["error"])
         raise RushlightError(f"the chat template {words}")
     return str(answer["text"])
+
+
+def _running_worker() -> _Worker:
+    global _worker
+    if _worker is None or not _worker.is_usable():
+        _stop_worker()
+        try:
+            _worker = _Worker()
+        except OSError as error:
+            raise RushlightError(f"cannot start Python to render the chat template: {error}") from None
+    return _worker
 
 
 @atexit.register

@@ -9,8 +9,8 @@ from rushlight.tokenizers.vocabulary import CONTROL, Vocabulary
 @dataclass(frozen=True)
 class Dialect:
     appended: tuple[str, ...] = ()  # control tokens that follow the last piece of the file
-    controls: tuple[str, ...] = ()  # pieces of the file that are control tokens, whatever it says
     renamed: dict[str, str] = field(default_factory=dict)  # spare pieces that became control tokens
+    named: dict[str, str] = field(default_factory=dict)
     prefix: tuple[str, ...] | None = None  # None leaves the choice to the files
     suffix: tuple[str, ...] = ()
     ends: tuple[str, ...] = ()
@@ -27,10 +27,9 @@ _TURN_ENDS = ("<|user|>", "<|observation|>")
 DIALECTS = {
     "": Dialect(),
     "chatglm": Dialect(
-        controls=(*_MASKS, "<sop>", "<eop>"),
         prefix=(),
         suffix=("[gMASK]", "<sop>"),
-        ends=("<eop>",),
+        named={"bos": "<sop>", "eos": "<eop>"},
         blank_pieces=True,
         wide_punctuation=True,
     ),
@@ -39,6 +38,7 @@ DIALECTS = {
     "chatglm3": Dialect(appended=(*_GLM2, *_ROLES), prefix=("[gMASK]", "sop"), ends=_TURN_ENDS),
     "chatglm4": Dialect(
         appended=("<|endoftext|>", *_MASKS, "<sop>", "<eop>", *_ROLES, *_MEDIA),
+        named={"eos": "<|endoftext|>"},
         prefix=("[gMASK]", "<sop>"),
         ends=_TURN_ENDS,
     ),
@@ -65,12 +65,13 @@ def apply_dialect(vocabulary: Vocabulary, dialect: Dialect) -> None:
         for token, piece in enumerate(dialect.appended, vocabulary.model_size):
             vocabulary.place(token, piece, CONTROL)
     ids = {piece: token for token, piece in enumerate(vocabulary.pieces)}  # of two equal pieces, the appended one
-    for piece in (*dialect.appended, *dialect.controls, *dialect.renamed):
+    for piece in (*dialect.appended, *dialect.renamed):
         if piece in ids:
             vocabulary.place(ids[piece], dialect.renamed.get(piece, piece), CONTROL)
-    for piece in (*(dialect.prefix or ()), *dialect.suffix):
+    for piece in (*(dialect.prefix or ()), *dialect.suffix, *dialect.named.values()):
         if piece not in ids:
             raise ValueError(f"it lacks the token {piece}")
+    vocabulary.named_ids |= {name: ids[piece] for name, piece in dialect.named.items()}
     if dialect.prefix is not None:
         vocabulary.prefix_ids = [ids[piece] for piece in dialect.prefix]
         vocabulary.suffix_ids = [ids[piece] for piece in dialect.suffix]

@@ -30,8 +30,9 @@ _PROBE = (
 
 def gguf_vocabulary(metadata: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Every `tokenizer.*` key for a GGUF file whose embedding has `vocab_size` rows."""
+    keys = {key: value for key, value in metadata.items() if key.startswith("tokenizer.") and key != FILES}
     if FILES not in metadata:
-        return {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+        return keys
     vocabulary = read_vocabulary(metadata)
     vocabulary.pad(vocab_size)
     if len(vocabulary.pieces) > vocab_size:
@@ -39,12 +40,11 @@ def gguf_vocabulary(metadata: Mapping[str, Any], vocab_size: int) -> dict[str, A
     with reporting_damage():
         pieces = _gguf_pieces(vocabulary)
         ggml = {"tokens": pieces, "token_type": vocabulary.types} | _algorithm(vocabulary) | _special_ids(vocabulary)
-    keys = {GGML + name: value for name, value in ggml.items()}
+    keys |= {GGML + name: value for name, value in ggml.items()}
     keys[DETAILS] = _details(vocabulary, pieces)
-    if vocabulary.end_ids:
+    keys.pop(END_IDS, None)
+    if vocabulary.end_ids:  # GGUF has no empty array without a type
         keys[END_IDS] = vocabulary.end_ids
-    if DIALECT in metadata:
-        keys[DIALECT] = metadata[DIALECT]
     templates = chat_templates(metadata)
     for name, text in templates.items():
         keys[CHAT_TEMPLATE if name == "default" else f"{CHAT_TEMPLATE}.{name}"] = text
@@ -113,6 +113,7 @@ def _algorithm(vocabulary: Vocabulary) -> dict[str, Any]:
     normalizers = {step["type"]: step for step in steps(vocabulary.pipeline["normalizer"])}
     if vocabulary.kind == "gpt2":
         keys["pre"] = _split_name(vocabulary, nfc="NFC" in normalizers)
+        keys["normalizer.nfc"] = "NFC" in normalizers
     elif vocabulary.kind == "t5":
         character_map = normalizers.get("Precompiled", {}).get("precompiled_charsmap") or ""
         keys |= _unigram(base64.b64decode(character_map), trims=True)

@@ -100,7 +100,7 @@ def _from_fairseq(blob: bytes) -> Vocabulary:
 def _from_merges(files: Files, settings: Json) -> Vocabulary:
     vocabulary = _from_ids("gpt2", read_json(files, "vocab.json"))
     lines = decode_text(files["merges.txt"], "merges.txt").split("\n")
-    vocabulary.merges = split_merges(line for line in lines if line and not line.startswith("#version"))
+    vocabulary.merges = split_merges([line for line in lines if line and not line.startswith("#version")])
     is_qwen = str(settings.get("tokenizer_class")).startswith("Qwen2")
     vocabulary.pipeline = split_pipeline(named_split("qwen2" if is_qwen else "gpt-2"))
     return vocabulary

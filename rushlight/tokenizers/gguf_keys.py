@@ -6,7 +6,8 @@ JSON object of the fields that they cannot express.
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rushlight.errors import RushlightError, log
@@ -53,6 +54,7 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
         if "pre" not in keys:
             log.warning("this old GGUF file does not name its pre-tokenizer, so some text may get the wrong tokens")
         split = named_split(keys.get("pre", "default"))
+        split = replace(split, nfc=bool(keys.get("normalizer.nfc", split.nfc)))
         vocabulary.pipeline, adds_bos = split_pipeline(split), split.adds_bos
     elif kind == "llama":
         vocabulary.space_prefix = bool(keys.get("add_space_prefix", True))
@@ -74,9 +76,13 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
     return vocabulary
 
 
-def split_merges(merges: Any) -> list[tuple[str, str]]:
+def split_merges(merges: Sequence[str]) -> list[tuple[str, str]]:
     """Merges that are each spelled as two pieces with a space between them."""
-    return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    halves = " ".join(merges).split(" ")
+    if len(halves) == 2 * len(merges):
+        return list(zip(halves[::2], halves[1::2], strict=True))
+    cuts = (merge.index(" ", 1) for merge in merges)  # a piece holds a space itself
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in zip(merges, cuts, strict=True)]
 
 
 def use_wordpiece(vocabulary: Vocabulary, lowercase: bool, strip_accents: bool | None, chinese: bool = True) -> None:

@@ -6,6 +6,8 @@ Only its one-text calls are used. They run on the calling thread, so the library
 import copy
 import json
 from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 import tokenizers
@@ -22,6 +24,7 @@ _BPE_OPTIONS = (
     "ignore_merges",
 )
 _WORDPIECE_OPTIONS = ("unk_token", "continuing_subword_prefix", "max_input_chars_per_word")
+_LONGEST_WORD = 64  # characters; more than any marker has, and more than is worth remembering
 _EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
 
 
@@ -44,8 +47,20 @@ class PipelineEncoder:
             self._continuing = self._opening if same else _assemble(continuing, model, words)
         except BaseException as error:
             raise _plainly(error) from None
+        before = [*steps(vocabulary.pipeline["normalizer"]), *steps(vocabulary.pipeline["pre_tokenizer"])]
+        self._by_word = not words and [step["type"] for step in before] == ["BertNormalizer", "BertPreTokenizer"]
+        self._encode_word = lru_cache(maxsize=1 << 16)(self._encode)
 
     def encode(self, text: str, opening: bool) -> list[int]:
+        if not self._by_word:
+            return self._encode(text, opening)
+        # Under BERT's rules nothing reaches across a space, and remembering words is faster than the library.
+        ids: list[int] = []
+        for word in text.split(" "):
+            ids += self._encode_word(word) if len(word) <= _LONGEST_WORD else self._encode(word)
+        return ids
+
+    def _encode(self, text: str, opening: bool = True) -> list[int]:
         try:
             ids: list[int] = (self._opening if opening else self._continuing).encode(text).ids
         except BaseException as error:
@@ -87,7 +102,8 @@ def _model(vocabulary: Vocabulary, markers: Collection[str]) -> Any:
     ids = dict(zip(vocabulary.pieces, range(len(vocabulary.pieces)), strict=True))
     if settings["type"] == "WordPiece":
         return tokenizers.models.WordPiece(ids, **_chosen(settings, _WORDPIECE_OPTIONS))
-    merges = [pair for pair in vocabulary.merges if pair[0] + pair[1] not in markers]
+    marker_merges = {(name[:cut], name[cut:]) for name in markers for cut in range(1, min(len(name), _LONGEST_WORD))}
+    merges = list(filterfalse(marker_merges.__contains__, vocabulary.merges))
     return tokenizers.models.BPE(ids, merges, **_chosen(settings, _BPE_OPTIONS))
 
 

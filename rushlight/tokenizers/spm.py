@@ -75,7 +75,7 @@ class SentencePieceEncoder:
         self._processors: dict[bool, SentencePieceProcessor] = {}
         self._processor(self._space_prefix)
 
-        # The library refuses a piece that is a NUL, which InternLM has, and would give that byte's token for it.
+        # InternLM was trained with a piece that is a NUL. The library no longer uses it, and gives the byte's token.
         pieces = vocabulary.pieces
         has_nul = "\0" in pieces and "<0x00>" in pieces
         self._renumbered = {pieces.index("<0x00>"): pieces.index("\0")} if has_nul else {}
@@ -105,7 +105,6 @@ class SentencePieceEncoder:
             seen.add(piece)
         if unknown < 0 and byte_fallback:
             add(piece="<unreachable>", type=UNKNOWN)
-        self._model.ClearField("self_test_data")
 
     def _processor(self, space_prefix: bool) -> SentencePieceProcessor:
         if space_prefix not in self._processors:
