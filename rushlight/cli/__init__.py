@@ -11,6 +11,7 @@ COMMANDS = (
     "chat",
     "generate",
     "tokenize",
+    "bench",
 )
 
 
