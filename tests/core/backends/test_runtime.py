@@ -4,17 +4,24 @@ import logging
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from rushlight.core.backends.native import program
 from rushlight.core.backends.native.compiler import BytesAt, Compiler, FloatsAt, WordsAt, compiler_for
 from rushlight.core.backends.native.instructions import from_half, to_half
+from rushlight.core.backends.native.kernels.matmul import matmul
+from rushlight.core.backends.native.layout import layout_for
 from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.pool import Pool
-from rushlight.core.backends.native.target import choose_target, supported_targets
+from rushlight.core.backends.native.target import TARGETS, choose_target, supported_targets
 from rushlight.core.backends.native.vector import I64, U16, Value
+from rushlight.core.models.transformer import Feed
+from rushlight.core.tensor import TensorType
 from rushlight.errors import RushlightError
+from tests.core.tiny import random_ids, tiny_llama
 
 
 def multiply(item: Value, *, by: int):
@@ -91,10 +98,6 @@ def test_every_item_runs_exactly_once(threads):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 def test_a_model_is_whole_after_an_interrupt_anywhere_in_a_pass(monkeypatch):
-    from rushlight.core.backends.native import program
-    from rushlight.core.models.transformer import Feed
-    from tests.core.tiny import random_ids, tiny_llama
-
     monkeypatch.setattr(program, "WORK_BETWEEN_STOPS", 1)
     model, ids = tiny_llama(), random_ids(200)
     want = model.logits([Feed(model.new_cache(), ids)]).copy()
@@ -123,12 +126,24 @@ def test_half_conversions_equal_numpy_on_every_half_and_every_tie(isa):
     compiler = compiler_for(choose_target(isa))
     pool, halves, floats = Pool(compiler, 1), np.arange(1 << 16, dtype=np.uint16), np.zeros(1 << 16, np.float32)
     pool.run_items(compiler.kernel(widen), len(halves) // 8, address(halves), address(floats))
-    np.testing.assert_array_equal(floats, halves.view(np.float16).astype(np.float32))
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        np.testing.assert_array_equal(floats, halves.view(np.float16).astype(np.float32))
     ties = (floats[:0x7BF8] + floats[1:0x7BF9]) / 2
     values = np.concatenate([floats[:0x7C00], ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9)])
     rounded = np.zeros(len(values), np.uint16)
     pool.run_items(compiler.kernel(narrow), len(values) // 8, address(values), address(rounded))
     assert np.array_equal(rounded, values.astype(np.float16).view(np.uint16))
+
+
+@pytest.mark.skipif(not choose_target().triple.startswith("x86_64"), reason="needs LLVM's x86 target")
+def test_the_avx_vnni_product_compiles_even_where_it_cannot_run():
+    target = next(target for target in TARGETS if target.isa == "avxvnni")
+    target = replace(target, triple=choose_target().triple, features=",".join(f"+{name}" for name in target.needs))
+    compiler = Compiler(target)
+    for kind, instruction in [(TensorType.IQ4_NL, "vpdpbusd"), (TensorType.F16, "vpdpwssd")]:
+        code = compiler.machine.emit_assembly(compiler.optimised(matmul, {"layout": layout_for(kind, target)}, "test"))
+        assert f"{{vex}}\t{instruction}" in code
+        assert "zmm" not in code
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():

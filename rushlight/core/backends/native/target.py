@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from llvmlite import binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from rushlight.errors import RushlightError, log
 
@@ -39,8 +40,8 @@ TARGETS = (  # best first
 def supported_targets() -> dict[str, Target]:
     """What this processor can run, best first. All but the best are held to the features that they need."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if triple.startswith(("arm64-apple", "aarch64-apple")):  # LLVM lists no features there; every such chip has these
-        features = {"neon": True, "dotprod": True}
+    if triple.startswith(("arm64", "aarch64")):  # LLVM does not look for the dot product; NumPy does, on every system
+        features = {"neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
     else:
         features = dict(llvm.get_host_cpu_features())
     targets = {}
