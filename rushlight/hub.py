@@ -84,13 +84,14 @@ def _cached(repository: str, tag: str | None, *, unlisted: bool = False) -> Path
 
 def _download(repository: str, tag: str | None) -> Path:
     import huggingface_hub as hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         files = needed_files(hub.list_repo_files(repository), repository, tag)
         log.info("downloading %s from %s", ", ".join(files), repository)
         if not sys.stderr.isatty():
-            utils.disable_progress_bars()
+            disable_progress_bars()
         snapshot = hub.snapshot_download(repository, allow_patterns=[glob.escape(name) for name in files])
     except errors.GatedRepoError:
         raise RushlightError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from None

@@ -10,7 +10,10 @@ from typing import NoReturn
 COMMANDS = (
     "chat",
     "generate",
+    "embed",
+    "rerank",
     "tokenize",
+    "info",
     "bench",
 )
 

@@ -83,7 +83,7 @@ class _Part(MappedFile):
         return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
 
     def tensor_table(self, count: int) -> dict[str, Tensor]:
-        entries = [
+        entries: list[tuple[Any, ...]] = [
             (self.strings(1)[0], self.dimensions(self.integer("I"), "Q"), *self.unpack("IQ")) for _ in range(count)
         ]
         alignment = self.fields.integer("general.alignment", 32)

@@ -25,10 +25,10 @@ def _as_blocks(name: str, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
         raise RushlightError(f"tensor {quoted(name)} is not a matrix of {bits}-bit integers with a scale for each row")
 
     def read(start: int, stop: int) -> Bytes:
-        blocks = codes.read(start, stop).reshape(-1, columns // 32, 4 * bits)
+        blocks: Bytes = codes.read(start, stop).reshape(-1, columns // 32, 4 * bits)
         if bits == 4:  # signed nibbles, the high one first; Q4_0 adds 8 and pairs value j with value j + 16
-            values = np.stack([blocks >> 4, blocks & 15], axis=-1).reshape(len(blocks), -1, 32) ^ 8
-            blocks = values[..., :16] | values[..., 16:] << 4
+            values: Bytes = np.stack([blocks >> 4, blocks & 15], axis=-1).reshape(len(blocks), -1, 32) ^ np.uint8(8)
+            blocks = values[..., :16] | values[..., 16:] << np.uint8(4)
         halves = scales.floats()[start:stop].astype(np.float16).view(np.uint8).reshape(-1, 1, 2)
         return np.concatenate([halves.repeat(columns // 32, axis=1), blocks], axis=-1).reshape(len(blocks), -1)
 

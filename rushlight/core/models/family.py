@@ -233,4 +233,6 @@ def with_defaults(checkpoint: Checkpoint, dialect: str, sampling: Mapping[str, f
     """A dialect and sampling settings for a checkpoint that brings none of its own."""
     defaults = {f"general.sampling.{key}": value for key, value in sampling.items()}
     metadata = {"tokenizer.rushlight.dialect": dialect, **defaults, **checkpoint.metadata}
+    if "general.sampling.penalty_repeat" in defaults.keys() - checkpoint.metadata.keys():
+        metadata["rushlight.sampling.family_penalty"] = True  # mere advice, which greedy decoding leaves aside
     return Checkpoint(metadata, checkpoint.tensors, checkpoint.files)

@@ -16,7 +16,7 @@ from rushlight.errors import RushlightError
 
 class Bert(Family):
     architecture = "bert"
-    model_types = ("bert",)
+    model_types: tuple[str, ...] = ("bert",)
     activation = "gelu"
     centred_norm = True
     defaults = {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}

@@ -52,6 +52,7 @@ class ChatGLM1(Family):
         return with_defaults(with_prefix_computed(checkpoint), "chatglm", {"temp": 0.95, "top_p": 0.7, "top_k": 0})
 
     def configure(self, header: Header, context: int | None) -> Config:
+        header.require("output_norm.bias")  # the last record of a .bin, which may have been cut just before it
         config, half = super().configure(header, context), header.head_dim // 2
         prompt, reply = (plain_rotary(header.number("rope.freq_base", 1e4), half, first=first) for first in (0, half))
         rotary = Rotary(

@@ -24,11 +24,11 @@ CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 
 class Gemma2(Family):
     architecture = "gemma2"
-    model_types = ("gemma2",)
+    model_types: tuple[str, ...] = ("gemma2",)
     activation = "gelu_tanh"
     window_period = 2
     layers_of_27b = 46
-    required = ("post_attention_norm", "post_ffw_norm")
+    required: tuple[str, ...] = ("post_attention_norm", "post_ffw_norm")
     aliases = {"hidden_activation": "hidden_act"}
     defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 8192, CAPS[0]: 50.0, CAPS[1]: 30.0}
     block_names = {

@@ -21,7 +21,7 @@ class Glm4(Family):
 class Glm(ChatGLM):
     model_types = ("glm",)
     aliases, defaults, assumed = {}, Glm4.defaults, {}
-    block, names, block_names = Family.block, Family.names, Family.block_names
+    block, names, block_names = Family.block, {**Family.names}, {**Family.block_names}
 
     def accepts(self, config: Fields) -> bool:
         return Family.accepts(self, config)
