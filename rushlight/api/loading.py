@@ -27,8 +27,8 @@ STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Name = str | os.PathLike[str]
 
 
-def model_name(model: Name | None) -> str:
-    return os.fspath(model) if model is not None else os.environ.get("RUSHLIGHT_MODEL") or STARTER
+def model_name(model: Name | None, default: str = STARTER) -> str:
+    return os.fspath(model) if model is not None else os.environ.get("RUSHLIGHT_MODEL") or default
 
 
 def open_model(model: Name | None, lora: Name | None = None) -> Checkpoint:
@@ -78,13 +78,13 @@ def load(
         "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
         *(name, time.perf_counter() - started, config.family, config.context, ops.name, ops.isa, ops.threads),
     )
-    origin = {"model": _anywhere(name), "lora": _anywhere(lora), "template": _anywhere(template)}
+    origin = {"model": anywhere(name), "lora": anywhere(lora), "template": anywhere(template)}
     origin |= {"context": context, "quantize": quantize, "cache_type": cache_type}
     given = {key: value for key, value in origin.items() if value is not None}
     return Model(name, checkpoint, tokenizer, engine, cast(Origin, given))
 
 
-def _anywhere(name: Name | None) -> Any:
+def anywhere(name: Name | None) -> Any:
     """A name that means the same from another working directory."""
     return name and os.fspath(Path(name).absolute() if os.path.exists(name) else name)  # noqa: PTH110
 

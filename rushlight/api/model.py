@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
+from rushlight.api.embedding import Embedder, Embedding, EmbedSettings, Input, collect
 from rushlight.api.messages import parse_messages
 from rushlight.api.prompt import Prompt, encode_prompt, encode_text, fit
+from rushlight.api.reranking import Ranked, rerank
 from rushlight.api.results import Completion
 from rushlight.api.settings import Origin, Settings, checked, with_defaults
 from rushlight.api.stream import Stream
 from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.embedding import Pooler
 from rushlight.core.generation.engine import MOST_RUNNING, Engine
 from rushlight.core.tensor import Floats
 from rushlight.errors import RushlightError
@@ -28,7 +31,7 @@ class Model:
 
     def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine, origin: Origin) -> None:
         self.name, self.checkpoint, self.tokenizer, self.engine = name, checkpoint, tokenizer, engine
-        self.config = engine.model.config
+        self.config, self.pooler = engine.model.config, Pooler(engine.model)
         self.origin = origin
         # Taken now, since a file may be replaced while its model is in use.
         self.file_stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.files]
@@ -98,6 +101,23 @@ class Model:
         finally:
             for stream in under_way:
                 stream.cancel()
+
+    def embed(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Any:
+        """A float32 array [texts, dimensions], or [dimensions] for a single string.
+
+        With `pooling="none"` it is a list, with an array [tokens, dimensions] for each text.
+        """
+        return collect(texts, Embedder(self, settings))
+
+    def embed_each(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Iterator[Embedding]:
+        """Like `embed`, in flat memory and with each text's token counts. A bad text raises in its turn."""
+        return Embedder(self, settings)(texts)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        """The documents as a cross-encoder scores them against the query, best first."""
+        return rerank(self, query, documents, top, truncate)
 
     def tokenize(self, text: str, *, special: bool = True, controls: bool = False) -> list[int]:
         """The ids of a raw text. `special` adds those that the model expects around it, such as BOS."""

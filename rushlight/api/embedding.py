@@ -1,0 +1,224 @@
+"""From texts to vectors, by the rules that the model's own files give and with the caller's changes to them."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from gguf import PoolingType
+from pydantic import ConfigDict, Field, StrictInt, with_config
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from rushlight.api.prompt import check_text
+from rushlight.api.validation import parse_json, validate
+from rushlight.core.embedding import Normalization, Pooling, Text, normalized
+from rushlight.core.fields import Fields
+from rushlight.core.generation.reuse import shared_length
+from rushlight.core.tensor import Floats
+from rushlight.errors import RushlightError, log
+
+if TYPE_CHECKING:
+    from rushlight.api.model import Model
+
+POOLINGS: dict[int, Pooling] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "last"}
+
+Input = str | Sequence[int]
+T = TypeVar("T")
+
+
+@with_config(ConfigDict(extra="forbid"))
+class EmbedSettings(TypedDict, total=False):
+    """docs/embedding.md explains each. Leaving one out, or passing None, gives the model's own."""
+
+    pooling: Pooling | None
+    normalize: Normalization | None
+    dimensions: Annotated[int, Field(ge=1)] | None
+    prompt_name: str | None
+    prefix: str | None
+    max_tokens: Annotated[int, Field(ge=1)] | None
+    truncate: bool | None
+    keep: Literal["start", "end"] | None
+
+
+@dataclass(frozen=True)
+class Embedding:
+    vector: Floats  # [dimensions], or [tokens, dimensions] where the pooling is "none"
+    tokens: int  # that were read, the special ones included
+    cut_tokens: int
+
+
+@dataclass
+class Cuts:
+    """Counts the inputs that were truncated, so that one notice can tell of them all."""
+
+    inputs: int = 0
+    cut: int = 0
+    first: str = ""
+
+    def note(self, cut_tokens: int, place: str) -> None:
+        self.inputs += 1
+        if cut_tokens:
+            self.cut, self.first = self.cut + 1, self.first or place
+
+    def report(self) -> None:
+        if self.cut:
+            log.warning("truncated %d of %d inputs to fit the limit, first at %s", self.cut, self.inputs, self.first)
+
+
+class Framed(NamedTuple):
+    """An input as the model reads it."""
+
+    text: Text
+    cut_tokens: int
+
+
+class Embedder:
+    """A model and one choice of settings, which are checked when it is made."""
+
+    def __init__(self, model: "Model", settings: Mapping[str, Any]) -> None:
+        given = {name: value for name, value in validate(EmbedSettings, settings).items() if value is not None}
+        header, hidden = model_header(model), model.config.hidden
+        self.model = model
+        self.pooling: Pooling = given.get("pooling") or _own_pooling(model)
+        own_norm = "l2" if header.flag("rushlight.embedding.normalize", True) else "none"
+        self.normalization: Normalization = given.get("normalize", own_norm)
+        self.dimensions: int = given.get("dimensions", hidden)
+        if self.dimensions > hidden:
+            raise RushlightError(f"dimensions is {self.dimensions}, but this model's vectors have {hidden}")
+        self.prefix = check_text(_prefix(header, given))
+        self.lowercase = header.flag("rushlight.embedding.lowercase", False)
+        self.limit = token_limit(model, given.get("max_tokens"))
+        self.truncate, self.keep = given.get("truncate", False), given.get("keep", "start")
+        if "keep" in given and not self.truncate:
+            raise RushlightError("keep says which part of a text to keep when it is cut, so it needs truncate")
+
+    def __call__(self, inputs: Iterable[Input]) -> Iterator[Embedding]:
+        for framed, pooled in pool_each(self.model, map(self._frame, inputs), self.pooling):
+            vector = normalized(pooled[..., : self.dimensions], self.normalization)
+            yield Embedding(vector, len(framed.text.ids), framed.cut_tokens)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.model.tokenizer.encode(check_text(text.lower() if self.lowercase else text))
+
+    def _frame(self, given: Input) -> Framed:
+        """A text gets the prefix and the special tokens, which are never cut. Ids are taken as they are."""
+        tokenizer = self.model.tokenizer
+        if isinstance(given, str):
+            before, ids, after = [*tokenizer.prefix_ids], self._encode(self.prefix + given), [*tokenizer.suffix_ids]
+        else:
+            before, ids, after = [], self._checked_ids(given), []
+        length = len(before) + len(ids) + len(after)
+        if length == 0:  # most decoders add nothing to a text, and an empty one needs a vector too
+            return Framed(Text([min(tokenizer.end_ids, default=0)]), 0)
+        if (excess := length - self.limit) <= 0:
+            return Framed(Text(before + ids + after), 0)
+        lead = shared_length(self._encode(self.prefix), ids) if isinstance(given, str) else 0
+        if excess >= len(ids) - lead:
+            raise RushlightError(f"the limit of {self.limit} tokens leaves no room for the text")
+        if not self.truncate:
+            raise too_long("the text", length, self.limit)
+        kept = ids[:-excess] if self.keep == "start" else ids[:lead] + ids[lead + excess :]
+        return Framed(Text(before + kept + after), excess)
+
+    def _checked_ids(self, given: object) -> list[int]:
+        if not isinstance(given, list | tuple) or not given:
+            raise RushlightError(f"an input is a text or a list of ids, not {reprlib.repr(given)}")
+        ids: list[int] = validate(list[StrictInt], given, "ids")
+        self.model.engine.model.check(ids)
+        return ids
+
+
+def pool_each(model: "Model", inputs: Iterator[Framed], pooling: Pooling) -> Iterator[tuple[Framed, Floats]]:
+    """Each input with its pooled state. The model is free for others between two passes."""
+    for batch in in_batches(inputs, model.pooler.fits, lambda framed: len(framed.text.ids)):
+        with model.engine.exclusive():
+            states = model.pooler([framed.text for framed in batch], pooling)
+        for framed, state in zip(batch, states, strict=True):
+            if not np.isfinite(state).all():
+                raise RushlightError("the model gave a NaN or an infinity for this text; its weights may be damaged")
+            yield framed, state
+
+
+def in_batches(items: Iterable[T], fits: Callable[[int, int], bool], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items that fit by their count and total size. A bad item raises after those before it are handed out."""
+    batch: list[T] = []
+    total, failure = 0, None
+    try:
+        for item in items:
+            if batch and not fits(len(batch) + 1, total + size(item)):
+                yield batch
+                batch, total = [], 0
+            batch.append(item)
+            total += size(item)
+    except RushlightError as error:
+        failure = error
+    if batch:
+        yield batch
+    if failure:
+        raise failure
+
+
+def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iterator[Embedding]]) -> Any:
+    """All the vectors, in the form that `Model.embed` promises."""
+    cuts, vectors = Cuts(), []
+    for index, result in enumerate(numbered(embed_each([texts] if isinstance(texts, str) else texts), "input")):
+        cuts.note(result.cut_tokens, f"input {index}")
+        vectors.append(result.vector)
+    cuts.report()
+    if isinstance(texts, str):
+        return vectors[0]
+    return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors, np.float32)
+
+
+def numbered(results: Iterator[T], noun: str) -> Iterator[T]:
+    """The same results. An error says at which index, counting from 0, it came."""
+    index = 0
+    try:
+        for result in results:
+            yield result
+            index += 1
+    except RushlightError as error:
+        raise RushlightError(f"{noun} {index}: {error}") from None
+
+
+def too_long(what: str, length: int, limit: int) -> RushlightError:
+    return RushlightError(
+        f"{what} has {length} tokens, and the limit is {limit}; shorten it or set the truncate option"
+    )
+
+
+def model_header(model: "Model") -> Fields:
+    return Fields(model.checkpoint.metadata, "the model's header")
+
+
+def token_limit(model: "Model", wanted: int | None) -> int:
+    if wanted is not None and wanted > model.context:
+        raise RushlightError(f"max_tokens is {wanted}, but the model's context holds {model.context}")
+    return wanted or min(model.context, model_header(model).integer("rushlight.embedding.max_tokens", model.context))
+
+
+def is_reranker(model: "Model") -> bool:
+    return "cls.output.weight" in model.checkpoint.tensors
+
+
+def _own_pooling(model: "Model") -> Pooling:
+    if is_reranker(model):
+        raise RushlightError(f"{model.name} is a cross-encoder: it scores pairs of texts, so use it to rerank")
+    header = model_header(model)
+    stated = header.integer(f"{header.text('general.architecture')}.pooling_type", 0, least=0)
+    return POOLINGS.get(stated, "mean" if model.config.mask == "full" else "last")
+
+
+def _prefix(header: Fields, given: Mapping[str, Any]) -> str:
+    if "prefix" in given:
+        if "prompt_name" in given:
+            raise RushlightError("prefix and prompt_name cannot be used together")
+        return str(given["prefix"])
+    stored = parse_json(header.text("rushlight.embedding.prompts", "{}"), "the model's list of prompts")
+    prompts: dict[str, str] = validate(dict[str, str], stored, "the model's prompts")
+    name = given.get("prompt_name", header.text("rushlight.embedding.default_prompt", ""))
+    if name and name not in prompts:
+        known = f"it has {', '.join(map(repr, prompts))}" if prompts else "its files name none, so give a prefix"
+        raise RushlightError(f"the model has no prompt named {name!r}: {known}")
+    return prompts.get(name, "")

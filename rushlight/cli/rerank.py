@@ -1,0 +1,56 @@
+"""`rushlight rerank`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rushlight.cli import output
+from rushlight.cli.options import Json, ModelOptions, option
+from rushlight.cli.texts import Record, TextOptions
+
+if TYPE_CHECKING:
+    from rushlight.api.reranking import Ranked
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def rerank(
+    texts: TextOptions,
+    model: ModelOptions,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="What to look for.")],
+    documents: Annotated[
+        list[str] | None, typer.Argument(metavar="DOCUMENT...", help="Default: standard input.")
+    ] = None,
+    top: Annotated[int | None, option(metavar="N", min=1, help="Show only the N best.")] = None,
+    truncate: Annotated[bool, option("--truncate", help="Cut a pair that is over the limit, and say so.")] = False,
+    json: Json = False,
+) -> None:
+    """Sort documents by how well they answer a query.
+
+      rushlight rerank "When does the ferry leave?" "It sails at dawn." "It is blue."
+      rushlight rerank "opening hours" -f passages.txt --top 3
+
+    Prints the best first, one a line: its score, its index from 0 and its text, with tabs between. The model is a
+    cross-encoder, by default cross-encoder/ms-marco-MiniLM-L6-v2.
+    """
+    source = texts.source(documents, "DOCUMENT")
+
+    from rushlight.api.embedding import Cuts
+    from rushlight.api.loading import model_name
+    from rushlight.api.reranking import Reranker, best_first
+
+    reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)), query, truncate), Cuts()
+
+    def scored() -> Iterator[tuple[Record, "Ranked"]]:
+        for record, ranked in source.results(source, reranker, "scoring"):
+            cuts.note(ranked.cut_tokens, record.place)
+            yield record, ranked
+
+    for record, ranked in best_first(scored(), top, lambda pair: pair[1].score):
+        if json:
+            data = {"index": ranked.index, "score": ranked.score, "text": ranked.text, "tokens": ranked.tokens}
+            output.write_json(record.carried | data | {"truncated": ranked.cut_tokens > 0})
+        else:
+            output.write_line(f"{ranked.score:.4f}\t{ranked.index}\t{' '.join(ranked.text.splitlines())}")
+    cuts.report()
