@@ -25,7 +25,7 @@ class Chunk:
     text: str = ""
     thinking: str = ""
     id: int | None = None  # None in the last chunk, which only releases such text
-    logprob: Logprob | None = None
+    logprob: Logprob | None = None  # in the last chunk, that of the stop id
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class Stream:
             if index >= len(chunks):
                 return
             self._delivered += 1
-            scored = chunks[index].id is not None and index < len(job.logprobs)
+            scored = index < len(job.logprobs)
             yield replace(chunks[index], logprob=self._logprob(job.logprobs[index])) if scored else chunks[index]
 
     def cancel(self) -> None:

@@ -95,11 +95,11 @@ class Job:
 
     def record(self, token: int, logits: Floats, context: int) -> None:
         self.last_token_at = time.perf_counter()
+        if self.top_logprobs is not None:  # of the stop id too
+            self.logprobs.append(Logprobs.of(logits, token, self.top_logprobs))
         if token in self.stop_ids:
             self.stop_id, self.ending = token, "stop"
             return
-        if self.top_logprobs is not None:
-            self.logprobs.append(Logprobs.of(logits, token, self.top_logprobs))
         stopped = self.on_token is not None and self.on_token(token)
         self.ids.append(token)  # after the two above, so that a reader who sees the token finds their results too
         if stopped:
