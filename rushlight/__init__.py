@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rushlight.api.cluster import Cluster
     from rushlight.api.conversation import Conversation
     from rushlight.api.loading import load
     from rushlight.api.model import Model
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
     from rushlight.errors import RushlightError
     from rushlight.prompts.messages import Message, ToolCall
 
-__all__ = ["Completion", "Conversation", "Message", "Model", "RushlightError", "Stream", "ToolCall", "load"]
+__all__ = ["Cluster", "Completion", "Conversation", "Message", "Model", "RushlightError", "Stream", "ToolCall", "load"]
 
 _HOMES = {
+    "Cluster": "api.cluster",
     "Completion": "api.results",
     "Conversation": "api.conversation",
     "Message": "prompts.messages",

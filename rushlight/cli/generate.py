@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rushlight.cli import output, replies
+from rushlight.cli.bulk import RayOptions
 from rushlight.cli.inputs import STDIN, at_most_one, piped_input, read_input, read_json, source_name
 from rushlight.cli.options import Encoding, Json, ModelOptions, SamplingOptions, WriterOptions, load_writer, option
 from rushlight.errors import RushlightError
@@ -25,6 +26,7 @@ def generate(
     sampling: SamplingOptions,
     model: ModelOptions,
     writer: WriterOptions,
+    bulk: RayOptions,
     text: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     prompt: Annotated[str | None, _input("--prompt", "-p", metavar="TEXT", help="The same as PROMPT.")] = None,
     file: Annotated[Path | None, _input("--file", "-f", metavar="FILE", help="Read the prompt from a file.")] = None,
@@ -67,6 +69,8 @@ def generate(
     sources = {"PROMPT": text, "--prompt": prompt, "--file": file, "--messages": messages, "--batch": batch}
     at_most_one({**sources, "--random-prompt": random_prompt})
     at_most_one({"--input-embeddings": input_embeddings, "--messages": messages, "--batch": batch})
+    if bulk.ray is not None and batch is None:
+        raise typer.BadParameter("--ray needs --batch")
     if mode not in (None, "chat", "generate"):
         raise typer.BadParameter(f"--mode is chat or generate, not {mode!r}")
 
@@ -80,8 +84,8 @@ def generate(
 
     if batch is not None:
         requests = _read_batch(batch, encoding)
-        results = load_writer(model.arguments() | writer.arguments()).batch(requests.values(), **settings)
-        _write_batch(results, list(requests), batch, json)
+        with bulk.runner(model.arguments() | writer.arguments(), load_writer) as runner:
+            _write_batch(runner.batch(requests.values(), **settings), list(requests), batch, json)
         return
 
     request: Any = text if text is not None else prompt
