@@ -76,7 +76,7 @@ class GlmTemplate:
         return f"{system or _SELF_4}\n\n# 可用工具{listing}"
 
     def _turns(self, message: Message) -> Iterator[tuple[str, str]]:
-        """The header and body of each. A call that chatglm.cpp parsed is laid out as that program does it."""
+        """The header and body of each. A call that the content already spells, as in chatglm.cpp, is not repeated."""
         calls = [
             call
             for call in message.tool_calls

@@ -18,7 +18,14 @@ _PROBE_TOOL = {
     "description": "A probe.",
     "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]},
 }
-_SYNTAX_SIGNS = {"<tool_call>": HERMES, "ipython": LLAMA3, "[TOOL_CALLS]": MISTRAL}
+# The first of these in a template's source tells its syntax. The first two put XML, not JSON, inside Hermes' tags.
+_SYNTAX_SIGNS = {
+    "<function=": None,
+    "<arg_key>": None,
+    "<tool_call>": HERMES,
+    "ipython": LLAMA3,
+    "[TOOL_CALLS]": MISTRAL,
+}
 
 
 class JinjaLayout:
@@ -62,12 +69,18 @@ class JinjaLayout:
 
     def _shows_probe(self, messages: list[Message], specs: list[dict[str, Any]]) -> bool:
         """A template with no place for something either refuses it or leaves it out without a word."""
+        text = self._attempt(messages, specs)
+        if text is None:
+            return self._attempt([Message("user", "Hi")], []) is None  # if so, it failed for some other reason
+        return _PROBE in text
+
+    def _attempt(self, messages: list[Message], specs: list[dict[str, Any]]) -> str | None:
         try:
-            return _PROBE in self._render(messages, specs, None, True)
+            return self._render(messages, specs, None, True)
         except sandbox.OverrunError:
             raise
         except RushlightError:
-            return False
+            return None
 
     def _render(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
         variables = {

@@ -39,13 +39,13 @@ def _built_in(name: str, tokenizer: Tokenizer) -> Template:
         return BaichuanTemplate(tokenizer)
     if name in ("chatglm3", "chatglm4"):
         return GlmTemplate(tokenizer, 3 if name == "chatglm3" else 4)
-    return TextTemplate(tokenizer, TurnLayout(TURNS[name], tokenizer), framed=True)
+    return TextTemplate(tokenizer, TurnLayout(TURNS[name], tokenizer), built_in=True)
 
 
 def _jinja(sources: dict[str, str], tokenizer: Tokenizer) -> Template:
     from rushlight.prompts.jinja import JinjaLayout
 
-    return TextTemplate(tokenizer, JinjaLayout(sources, tokenizer), framed=False)
+    return TextTemplate(tokenizer, JinjaLayout(sources, tokenizer), built_in=False)
 
 
 def _read_file(name: str) -> dict[str, str]:

@@ -148,7 +148,7 @@ class TaggedReader:
         self._state = "content"
         if calls:
             self._calls += calls
-            self._blank = ""
+            self._blank = self._blank if any(self._content) else ""
         else:
             self._add_content(opening + body + closing)
 
@@ -156,6 +156,9 @@ class TaggedReader:
 def _opens_thinking(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> bool:
     """Whether the template ended the prompt with `<think>`, so that the reply starts inside it."""
     scanner = TagScanner(tokenizer, [THINK])
-    parts = [part for token in prompt_ids[-8:] for part in scanner.push(token)] + [scanner.flush()]
-    visible = [part for part in parts if part.strip()]
-    return bool(visible) and isinstance(visible[-1], Tag)
+    opened = False
+    for token in prompt_ids[-16:]:
+        opened = opened and bool(tokenizer.token_bytes(token))  # a control token starts another turn
+        for part in scanner.push(token):
+            opened = isinstance(part, Tag) or (opened and not part.strip())
+    return opened and not scanner.flush()

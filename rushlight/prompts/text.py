@@ -5,6 +5,7 @@ inside every marker that it spells. The text is then cut at the guards, and no m
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
@@ -18,6 +19,8 @@ from rushlight.tokenizers import Tokenizer
 
 # Rare ideographs, which trimming and Python's repr() both leave alone.
 _GUARDS = range(0x2A6D6, 0x20000, -1)
+_ESCAPED_PAIR = re.compile(r"\\u(d8[0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})")
+_SENTENCE_ENDS = re.compile("(?<=<s>)|(?<=</s>)")
 
 
 class Layout(Protocol):
@@ -29,11 +32,11 @@ class Layout(Protocol):
 
 
 class TextTemplate:
-    def __init__(self, tokenizer: Tokenizer, layout: Layout, *, framed: bool) -> None:
-        """A `framed` layout leaves out what the tokenizer puts around any text, such as BOS."""
+    def __init__(self, tokenizer: Tokenizer, layout: Layout, *, built_in: bool) -> None:
+        """A built-in layout leaves out what the tokenizer puts around any text, such as BOS."""
         self._tokenizer = tokenizer
         self._layout = layout
-        self._framed = framed
+        self._built_in = built_in
 
     def render(
         self,
@@ -56,13 +59,16 @@ class TextTemplate:
         if thinking is False and reply and text.rstrip().endswith(THINK):  # the template has no switch of its own
             text = f"{text.rstrip()}\n\n{END_THINK}\n\n"
         text = text.replace(json.dumps(guard)[1:-1], guard)  # as a template's tojson may have escaped it
-        return self._frame(self._tokenizer.encode_parts(text.split(guard)))
+        # The models of the built-in layouts were trained on sentences that were each encoded alone.
+        by_sentence = self._built_in and all(self._tokenizer.control_id(name) is not None for name in ("<s>", "</s>"))
+        texts = _SENTENCE_ENDS.split(text) if by_sentence else [text]
+        return self._frame([token for text in texts for token in self._tokenizer.encode_parts(text.split(guard))])
 
     def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
         return TaggedReader(self._tokenizer, prompt_ids, self._layout.call_syntax() if tools else None)
 
     def _frame(self, ids: list[int]) -> list[int]:
-        if self._framed:
+        if self._built_in:
             ids = [*self._tokenizer.prefix_ids, *ids, *self._tokenizer.suffix_ids]
         bos = self._tokenizer.named_ids.get("bos")
         while ids[:2] == [bos, bos]:
@@ -74,8 +80,9 @@ class TextTemplate:
 
 def _unused_character(text: str) -> str:
     used = set(text)
+    used.update(json.loads(f'"\\u{high}\\u{low}"') for high, low in _ESCAPED_PAIR.findall(text))
     for guard in map(chr, _GUARDS):
-        if guard not in used and json.dumps(guard)[1:-1] not in text.replace("\\\\", "\\"):
+        if guard not in used:
             return guard
     raise RushlightError("the messages hold every ideograph from U+20000 to U+2A6D6, and one must be left free")
 

@@ -11,7 +11,7 @@ from rushlight.tokenizers.folder import read_folder, read_json
 from rushlight.tokenizers.gguf_keys import read_keys
 from rushlight.tokenizers.protocol import Tokenizer
 from rushlight.tokenizers.tokenizer import VocabularyTokenizer
-from rushlight.tokenizers.vocabulary import Vocabulary
+from rushlight.tokenizers.vocabulary import CONTROL, NORMAL, Vocabulary
 
 FILES = "tokenizer.files"
 DIALECT = "tokenizer.rushlight.dialect"
@@ -36,6 +36,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         vocabulary = read_folder(metadata[FILES], dialect) if FILES in metadata else read_keys(metadata)
         vocabulary.check()
         apply_dialect(vocabulary, DIALECTS[dialect])
+        _mark_turn_tokens(vocabulary)
         added, named = vocabulary.added_ids(), vocabulary.named_ids
         ends = [*vocabulary.end_ids, *map(int, metadata.get(END_IDS, ()))]
         ends += [named[name] for name in ("eos", "eot", "eom") if name in named]
@@ -43,6 +44,14 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         vocabulary.end_ids = sorted({token for token in ends if token >= 0})
         vocabulary.check()
         return vocabulary
+
+
+def _mark_turn_tokens(vocabulary: Vocabulary) -> None:
+    """Some converters left these as ordinary pieces, which no template could then produce."""
+    for piece in {*TURN_ENDS, "<|im_start|>", "<start_of_turn>"}.intersection(vocabulary.pieces):
+        token = vocabulary.pieces.index(piece)
+        if vocabulary.types[token] == NORMAL:
+            vocabulary.types[token] = CONTROL
 
 
 def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
