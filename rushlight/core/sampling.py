@@ -42,12 +42,15 @@ class Candidates(NamedTuple):
     def keep(self, which: NDArray[np.bool_] | slice) -> "Candidates":
         return Candidates(self.ids[which], self.logits[which])
 
-    def find(self, ids: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-        """Where the given ids stand, and which of them are still candidates at all."""
-        wanted = np.array(ids, self.ids.dtype)
+    def adjust(self, amounts: Mapping[int, float], shrink: float = 1.0) -> "Candidates":
+        """For those of the ids that are still here: lowers the logit by the factor `shrink`, then adds the amount."""
+        wanted = np.array(list(amounts), self.ids.dtype)
         places = self.ids.searchsorted(wanted).clip(max=len(self.ids) - 1)
         present = self.ids[places] == wanted
-        return places[present], present
+        logits, factor = self.logits[places[present]], np.float32(shrink)
+        added = np.array(list(amounts.values()), np.float32)[present]
+        self.logits[places[present]] = np.where(logits > 0, logits / factor, logits * factor) + added
+        return self
 
     def best(self) -> np.float32:
         best: np.float32 = self.logits.max(initial=-np.inf)
@@ -71,9 +74,7 @@ class LogitBias:
     biases: Mapping[int, float]
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        places, present = candidates.find(list(self.biases))
-        candidates.logits[places] += np.array(list(self.biases.values()), np.float32)[present]
-        return candidates
+        return candidates.adjust(self.biases)
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,12 @@ class Penalties:
     frequency: float = 0.0
     last_n: int = -1
 
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
+    def amounts(self, history: Sequence[int]) -> dict[int, float]:
         counts = Counter(history if self.last_n < 0 else history[max(0, len(history) - self.last_n) :])
-        places, present = candidates.find(list(counts))
-        logits = candidates.logits[places]
-        logits = np.where(logits > 0, logits / self.repeat, logits * self.repeat)
-        candidates.logits[places] = logits - self.presence - self.frequency * np.array(list(counts.values()))[present]
-        return candidates
+        return {token: -self.presence - self.frequency * count for token, count in counts.items()}
+
+    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
+        return candidates.adjust(self.amounts(history), self.repeat)
 
 
 @dataclass(frozen=True)

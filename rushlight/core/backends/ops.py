@@ -59,6 +59,9 @@ class Ops(Protocol):
     def matrix_bytes(self, tensor: Tensor) -> int:
         """The memory that loading this tensor takes."""
 
+    def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
+        """A function that gives some rows of a tensor, which stays in its file."""
+
     def vector(self, values: Floats) -> Vector: ...
 
     def new_cache(self, shape: CacheShape) -> Cache: ...

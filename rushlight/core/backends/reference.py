@@ -61,6 +61,9 @@ class ReferenceOps:
     def matrix_bytes(self, tensor: Tensor) -> int:
         return 4 * tensor.rows * tensor.columns
 
+    def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
+        return tensor.take
+
     def vector(self, values: Floats) -> Floats:
         return values.copy()
 

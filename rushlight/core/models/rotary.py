@@ -1,9 +1,14 @@
 """Rotary positions, in the form that `Ops.rotate` takes: head * cos + head[partners] * sin."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from rushlight.core.config import Rotary
-from rushlight.core.tensor import Floats, Ints
+from rushlight.core.tensor import Floats
+
+STRETCH = 64  # positions
+STRETCHES_KEPT = 64
 
 
 def partners(rotary: Rotary, head_dim: int) -> tuple[int, ...]:
@@ -13,7 +18,7 @@ def partners(rotary: Rotary, head_dim: int) -> tuple[int, ...]:
 
 
 class Turns:
-    """Computes [cos | sin] for a batch's positions. There is no table, so a long context costs no memory."""
+    """Computes [cos | sin] for positions as they come up. There is no full table, so a long context costs no memory."""
 
     def __init__(self, rotary: Rotary, head_dim: int) -> None:
         # Signed, so that the pair (a, b) becomes (a cos - b sin, b cos + a sin).
@@ -25,11 +30,21 @@ class Turns:
             self.magnitudes[[first, second, head_dim + first, head_dim + second]] = rotary.magnitude
             if self.counts_reply is not None:
                 self.counts_reply[[first, second]] = index >= len(rotary.pairs) - rotary.reply_pairs
+        # Generation asks for one row at a time, and NumPy takes hardly longer over a whole stretch.
+        self._stretch = lru_cache(STRETCHES_KEPT)(self._compute_stretch)
 
-    def __call__(self, positions: Ints, prompt_lengths: Ints) -> Floats:
-        counts = positions[:, None]
+    def __call__(self, first: int, count: int, prompt_length: int) -> list[Floats]:
+        """The rows for `count` positions from `first`, in one or more pieces."""
+        prompt_length = 0 if self.counts_reply is None else prompt_length
+        return [
+            self._stretch(start, prompt_length)[max(0, first - start) : first + count - start]
+            for start in range(first - first % STRETCH, first + count, STRETCH)
+        ]
+
+    def _compute_stretch(self, start: int, prompt_length: int) -> Floats:
+        counts = np.arange(start, start + STRETCH)[:, None]
         if self.counts_reply is not None:
-            in_prompt = np.minimum(counts, prompt_lengths[:, None] - 2)  # stops at the mask token before <sop>
+            in_prompt = np.minimum(counts, prompt_length - 2)  # stops at the mask token before <sop>
             counts = np.where(self.counts_reply, counts - in_prompt, in_prompt)
         angles = counts * self.frequencies
         return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitudes).astype(np.float32)

@@ -44,6 +44,7 @@ class Transformer:
             weights.tensor(name, None, config.hidden) if name in weights else None
             for name in ("position_embd.weight", "token_types.weight")
         )
+        self._look_up = ops.table(self.token_table)
         # An encoder never returns to a layer's keys, so all of its layers share one layer of cache.
         cached_layers = 1 if config.mask == "full" else config.layers
         self.cache_shape = CacheShape(cached_layers, config.kv_heads, config.head_dim, cache_type)
@@ -105,14 +106,13 @@ class Transformer:
     def embed(self, ids: list[int]) -> Floats:
         """The rows that stand for these ids, before any position is added."""
         self.check(ids)
-        rows = self.token_table.take(ids)
+        rows = self._look_up(ids)
         return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
 
     def inputs(self, feeds: Sequence[Feed]) -> tuple[list[Span], list[Floats]]:
         """What a program takes: the spans, then the input rows and the turns of each rotary in `self.turns`."""
         spans, rows = [], []
-        positions: list[int] = []
-        prompt_lengths: list[int] = []
+        turns: list[list[Floats]] = [[] for _ in self.turns]
         for feed in feeds:
             count, first = len(feed.tokens), feed.cache.length - self.prefix_slots
             if first + count > self.config.context:
@@ -123,10 +123,9 @@ class Transformer:
             feed.cache.reserve(feed.cache.length + count)
             spans.append(Span(feed.cache, count, feed.outputs, self.prefix_slots + mutual))
             rows.append(self._input_rows(feed, first))
-            positions += range(first, first + count)
-            prompt_lengths += [feed.prompt_length] * count
-        turns = [turns(np.array(positions), np.array(prompt_lengths)) for turns in self.turns.values()]
-        return spans, [np.concatenate(rows), *turns]
+            for pieces, turns_at in zip(turns, self.turns.values(), strict=True):
+                pieces += turns_at(first, count, feed.prompt_length)
+        return spans, [pieces[0] if len(pieces) == 1 else np.concatenate(pieces) for pieces in (rows, *turns)]
 
     def _input_rows(self, feed: Feed, first: int) -> Floats:
         x = self.embed(feed.tokens) if isinstance(feed.tokens, list) else feed.tokens

@@ -158,3 +158,11 @@ def test_attention_is_right_and_the_same_in_any_pieces(native, attention):
 def test_attention_in_both_directions(native):
     got, want = (attend_in_pieces(ops, ATTENTIONS["grouped"], [270, 1], 269) for ops in (native, ReferenceOps()))
     np.testing.assert_allclose(got, want, atol=5e-6)
+
+
+@pytest.mark.parametrize(
+    "kind", [*FORMATS, TensorType.F32, TensorType.F16, TensorType.BF16], ids=lambda kind: kind.name
+)
+def test_table_rows_equal_the_gguf_package_s(native, kind):
+    tensor = random_tensor(kind, 9, 512 if kind in FORMATS else 45)
+    assert np.array_equal(native.table(tensor)([8, 0, 3]), gguf.dequantize(tensor.read(0, 9), kind)[[8, 0, 3]])

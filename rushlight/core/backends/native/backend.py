@@ -50,6 +50,9 @@ class NativeOps:
     def matrix_bytes(self, tensor: Tensor) -> int:
         return self.loader.nbytes(tensor)
 
+    def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
+        return self.loader.table(tensor)
+
     def vector(self, values: Floats) -> Floats:
         return np.array(values, np.float32)
 

@@ -20,6 +20,7 @@ from llvmlite import binding as llvm
 
 from rushlight.core import blocks
 from rushlight.core import cache as kv_cache
+from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.target import Target
 from rushlight.core.backends.native.vector import F32, F64, I32, I64, U8, Operand, Pointer, Value, emit
 from rushlight.errors import RushlightError, log
@@ -47,16 +48,19 @@ WordsAt = Annotated[Pointer, lambda words: Pointer.at(next(words), I64)]
 Source = Callable[..., Value | None]
 
 
-def word(argument: float) -> int:
-    return argument if isinstance(argument, int) else int(struct.unpack("q", struct.pack("d", argument))[0])
+def word(argument: Any) -> int:
+    """An integer as it is, a float's bits, or a buffer's address."""
+    if isinstance(argument, int):
+        return argument
+    return int(struct.unpack("q", struct.pack("d", argument))[0]) if isinstance(argument, float) else address(argument)
 
 
 class Kernel:
-    def __init__(self, address: int) -> None:
-        self.address = address
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(address)
+    def __init__(self, entry: int) -> None:
+        self.address = entry
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(entry)
 
-    def __call__(self, item: int, *arguments: float) -> int:
+    def __call__(self, item: int, *arguments: object) -> int:
         """Run one item on this thread, without the interpreter lock."""
         result: int = self.run(struct.pack(f"{len(arguments)}q", *map(word, arguments)), item)
         return result

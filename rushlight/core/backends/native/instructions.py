@@ -124,6 +124,10 @@ def from_half(bits: Value) -> Value:
     return (size | (word & 0x8000) << 16).view(F32)
 
 
+def from_bfloat(bits: Value) -> Value:
+    return (bits.to(U32) << 16).view(F32)
+
+
 def to_half(x: Value) -> Value:
     """The nearest half-precision numbers as 16-bit integers, for floats within their range."""
     if not target().portable:

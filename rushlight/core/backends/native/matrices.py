@@ -1,14 +1,15 @@
 """Loads weights from their file into panels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rushlight.core.backends.native.compiler import Compiler
+from rushlight.core.backends.native.kernels.decode import decode
 from rushlight.core.backends.native.kernels.repack import repack
 from rushlight.core.backends.native.layout import Layout, layout_for, runs_natively
-from rushlight.core.backends.native.memory import Arena, address, round_up
+from rushlight.core.backends.native.memory import Arena, round_up
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.tensor import SLAB_VALUES, Bytes, Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import log
@@ -43,6 +44,22 @@ class MatrixLoader:
     def nbytes(self, tensor: Tensor) -> int:
         layout = self.layout(tensor)
         return tensor.rows * -(-tensor.columns // layout.block) * layout.block_bytes // layout.panel
+
+    def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
+        if not runs_natively(tensor.type):
+            return tensor.take
+        kernel = self.compiler.kernel(decode, kind=tensor.type, columns=tensor.columns)
+        columns, size = tensor.columns, row_bytes(tensor.type, tensor.columns)
+
+        def take(rows: list[int]) -> Floats:
+            stored = bytearray().join([tensor.read(row, row + 1).tobytes() for row in rows])
+            if len(stored) != len(rows) * size:
+                raise ValueError("a row lies outside the tensor")
+            out = np.empty((len(rows), columns), np.float32)
+            kernel(len(rows), stored, out)
+            return out
+
+        return take
 
     def load(self, tensors: Sequence[Tensor], bias: Floats | None) -> Matrix:
         if len({(*tensor.shape[:-2], tensor.columns) for tensor in tensors}) != 1:
@@ -92,6 +109,4 @@ class MatrixLoader:
         stored, count = np.ascontiguousarray(stored), whole[0] // layout.panel
         if count > len(panels):
             raise ValueError("a tensor gave more rows than it was asked for")
-        self.pool.run_items(
-            self.compiler.kernel(repack, layout=layout), count, address(stored), address(panels), blocks
-        )
+        self.pool.run_items(self.compiler.kernel(repack, layout=layout), count, stored, panels, blocks)

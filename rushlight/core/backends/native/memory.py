@@ -1,18 +1,23 @@
 """Memory for kernels: aligned to cache lines, and committed only as it is touched."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rushlight.core.tensor import Bytes
 
 LINE = 64
 HUGE_PAGE = 2 << 20
+_NO_BYTES = ctypes.c_char * 0
 
 
-def address(array: NDArray[Any]) -> int:
-    return array.ctypes.data
+def address(memory: Any) -> int:
+    """Of an array or any other buffer."""
+    try:  # several times quicker than NumPy's way, which counts when it is done for every token
+        return ctypes.addressof(_NO_BYTES.from_buffer(memory))
+    except TypeError:  # it is read-only or strided
+        return np.asarray(memoryview(memory)).ctypes.data
 
 
 def round_up(count: int, multiple: int) -> int:

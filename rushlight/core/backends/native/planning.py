@@ -1,5 +1,7 @@
 """Divides a batch's attention into tasks, and writes the tables that the attention kernels read."""
 
+import struct
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,7 +35,7 @@ class Plan:
             ):
                 raise ValueError("a span must have rows, and room for them in its cache")
             addresses += map(address, span.cache.pages)
-        self.pages = np.array(addresses, np.int64)
+        self.pages = array("q", addresses)
         pages_at, row, partial = address(self.pages), 0, 0
         rows: list[int] = []
         tasks: list[int] = []
@@ -56,6 +58,6 @@ class Plan:
         if len(self.partials) < partial * self.partial_bytes:
             self.partials = allocate(2 * partial * self.partial_bytes)
             self.partials_at = address(self.partials)
-        self.tables = np.array(rows + tasks, np.int64)
+        self.tables = array("q", rows + tasks)
         rows_at = address(self.tables)
-        self.header[:] = len(tasks) // 5, rows_at, rows_at + 8 * len(rows), self.partials_at
+        struct.pack_into("4q", self.header, 0, len(tasks) // 5, rows_at, rows_at + 8 * len(rows), self.partials_at)

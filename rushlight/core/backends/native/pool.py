@@ -144,7 +144,7 @@ class Pool:
                 self._finish()  # the caller may free the steps' memory next, so nothing can be left in hand
                 self.awake.clear()
 
-    def run_items(self, kernel: Kernel, items: int, *arguments: float) -> None:
+    def run_items(self, kernel: Kernel, items: int, *arguments: object) -> None:
         """Runs one kernel for each of `items`."""
         words = np.array([items, *map(word, arguments)], np.int64)
         step = np.array([address(words), 1, CALLS + 2, kernel.address, address(words) + 8], np.int64)

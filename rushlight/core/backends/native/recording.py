@@ -136,4 +136,4 @@ class Recording:
 def _words(argument: Argument) -> tuple[int, ...]:
     if isinstance(argument, Rows):
         return argument.buffer.address + 4 * argument.offset, 4 * argument.buffer.stride
-    return (address(argument) if isinstance(argument, np.ndarray) else word(argument),)
+    return (word(argument),)

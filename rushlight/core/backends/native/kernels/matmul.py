@@ -6,7 +6,7 @@ summed block by block from the left, whatever the tile, so the number of tokens 
 
 from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum, nearest, sqrt, total
 from rushlight.core.backends.native.compiler import BytesAt, FloatsAt, Table, WordsAt
-from rushlight.core.backends.native.instructions import Dot, fma, from_half, look_up, prefetch
+from rushlight.core.backends.native.instructions import Dot, fma, from_bfloat, from_half, look_up, prefetch
 from rushlight.core.backends.native.layout import RUN, SHORT_INPUT_LENGTH, InputFormat, Layout
 from rushlight.core.backends.native.vector import (
     F32,
@@ -133,7 +133,7 @@ def _group_factors(header: Pointer, layout: Layout) -> list[Pointer]:
     factors = [scratch(F32, groups * rows) for _ in range(layout.factors)]
     for which, factor in enumerate(factors):
         word = header[which * rows, rows]
-        shared = from_half(word) if layout.quantized else (word.to(U32) << 16).view(F32)
+        shared = from_half(word) if layout.quantized else from_bfloat(word)
         if groups == 1:
             factor[0, rows] = shared
             continue

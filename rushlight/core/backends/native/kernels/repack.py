@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from rushlight.core.backends.native.arithmetic import maximum, nearest, sqrt
 from rushlight.core.backends.native.compiler import BytesAt
-from rushlight.core.backends.native.instructions import fma, from_half
+from rushlight.core.backends.native.instructions import fma, from_bfloat, from_half
 from rushlight.core.backends.native.layout import RUN, SHORT_WEIGHT_LENGTH, Layout
 from rushlight.core.backends.native.vector import F32, U16, U32, Operand, Pointer, Value, Variable, loop, scratch, where
 from rushlight.core.blocks import Bits, width
@@ -96,7 +96,7 @@ def _fill_shorts(stored: _Stored, header: Pointer, body: Pointer, layout: Layout
 
     def pair(index: Value) -> list[Value]:
         halves = stored.word(index) & 0xFFFF, stored.word(index) >> 16
-        return [from_half(x.to(U16)) if layout.type == TensorType.F16 else (x << 16).view(F32) for x in halves]
+        return [(from_half if layout.type == TensorType.F16 else from_bfloat)(x.to(U16)) for x in halves]
 
     squares = Variable((F32 * rows)(0))
     for index in loop(0, layout.run_words):

@@ -14,6 +14,7 @@ from rushlight.core.backends.native.arithmetic import (
     largest,
     magnitude,
     maximum,
+    minimum,
     total,
 )
 from rushlight.core.backends.native.compiler import DoublesAt, FloatsAt, IdsAt, Real
@@ -54,6 +55,31 @@ def start(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, source
     return count
 
 
+def adjust(
+    count: Value,
+    logits: FloatsAt,
+    ids: IdsAt,
+    weights: DoublesAt,
+    size: Value,
+    tokens: IdsAt,
+    amounts: FloatsAt,
+    shrink: Real,
+) -> Value:
+    for index in loop(0, size):
+        # Ids rise, so a token stands no later than its own number: exactly there, unless some were cut.
+        token = tokens[index].to(I64)
+        high = Variable(maximum(minimum(token, count - 1), 0))
+        low = Variable(where(ids[high.value] <= tokens[index], high.value, 0))
+        with repeat_while(lambda low=low, high=high: low.value < high.value):  # type: ignore[misc]
+            middle = (low.value + high.value) // 2
+            below = ids[middle] < tokens[index]
+            low.value, high.value = where(below, middle + 1, low.value), where(below, high.value, middle)
+        with when(ids[low.value].equals(tokens[index])):
+            logit, factor = logits[low.value], shrink.to(F32)
+            logits[low.value] = where(logit > 0, logit / factor, logit * factor) + amounts[index]
+    return count
+
+
 def temperature(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, value: Real) -> Value:
     best = _best(count, logits)
     for at in loop(0, count, LANES):
@@ -91,7 +117,7 @@ def min_p(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, log_p:
     return _keep_from(count, logits, ids, _best(count, logits) + log_p.to(F32))
 
 
-def greedy(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, _: Value) -> Value:
+def greedy(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt) -> Value:
     _keep_from(count, logits, ids, _best(count, logits))
     logits[1, LANES] = NEVER
     return I64(1)
