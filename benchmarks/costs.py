@@ -1,0 +1,144 @@
+"""What surrounds the forward pass: start-up, memory, sampling, batching and speculation.
+
+    python benchmarks/costs.py [startup] [memory] [sampling] [batch] [speculation]
+
+`startup` needs llama-cpp-python. Every figure is a median of runs taken in turn.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from speed import model_file, output_of
+
+import rushlight
+from rushlight.files import cache_folder
+
+RUSHLIGHT = sys.executable, "-m", "rushlight"
+PEER_GENERATE = """
+import sys, llama_cpp
+model = llama_cpp.Llama(sys.argv[1], verbose=False, n_threads=2, n_threads_batch=2)
+print(model.create_chat_completion([{"role": "user", "content": "Hello"}], max_tokens=1))
+"""
+QUOTED = (
+    "A rushlight is made from the pith of a common rush. The stems are cut in summer, when they are full grown but "
+    "still green, and are peeled so that only one narrow strip of skin is left to hold the pith together. After they "
+    "have dried in the sun, they are drawn through a pan of warm fat and laid on a piece of bark to set. A good one "
+    "is about two feet long and burns for half an hour. It is held at a slant in an iron clip, and somebody has to "
+    "move it along every few minutes, which was often a task for the children of the house."
+)
+REWRITE = f'Copy this text, changing "summer" to "autumn" and nothing else.\n\n"{QUOTED}"'
+PROSE = ["Write a story about a lighthouse keeper.", "Explain why the sky is blue.", "Describe a walk by a river."]
+
+
+def in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    runs = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def startup(options: argparse.Namespace) -> None:
+    for name in ("smol-Q4_0", "1b-Q4_0"):
+        path = model_file(options.models, name)
+        command = *RUSHLIGHT, "generate", "-m", path, "-n", 1, "-t", 2, "Hello"
+        with tempfile.TemporaryDirectory() as empty:
+            first = seconds(lambda c=command: output_of(*c, environment={"RUSHLIGHT_CACHE": empty}))
+        ours, theirs = in_turn(
+            9,
+            lambda c=command: seconds(lambda: output_of(*c)),
+            lambda p=path: seconds(lambda: output_of(options.peer_python, "-c", PEER_GENERATE, p)),
+        )
+        print(f"start-up, {name}: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f}x; first run {first:.1f} s")
+
+
+def memory(options: argparse.Namespace) -> None:
+    for name in ("smol-Q4_0", "1b-Q4_K", "6b-Q4_0"):
+        path = model_file(options.models, name)
+        command = [*RUSHLIGHT, "generate", "-m", str(path), "-n", "8", "--raw", " the" * 500]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        assert status == 0
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(f"memory, {name}: {peak / 1e6:.0f} MB at peak for a file of {path.stat().st_size / 1e6:.0f} MB")
+
+
+def sampling(options: argparse.Namespace) -> None:
+    model = rushlight.load(model_file(options.models, "smol-Q4_0"), speculate=False)
+    ops, spent = model.engine.model.ops, []
+    sample = ops.sample
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        result = sample(*arguments)
+        spent.append(time.perf_counter() - started)
+        return result
+
+    ops.sample = timed
+    for settings in ({"temp": 0}, {}, {"repeat_penalty": 1.1, "min_p": 0.05}, {"top_k": 0}):
+        model.generate(PROSE[0], max_tokens=2, **settings)
+        spent.clear()
+        token = 1 / model.generate(PROSE[0], max_tokens=200, seed=0, **settings).timings.output_tokens_per_s
+        cost = statistics.median(spent)
+        print(f"sampling, {settings or 'defaults'}: {cost * 1e6:.0f} us, {cost / token:.1%} of a token")
+
+
+def batch(options: argparse.Namespace) -> None:
+    model = rushlight.load(model_file(options.models, "smol-Q4_0"))
+    prompts = [f"{PROSE[n % 3]} Use {n + 100} words." for n in range(16)]
+    settings, results = {"max_tokens": 96, "ignore_eos": True, "seed": 0}, set()
+
+    def run(replies: Callable[[], object]) -> float:
+        model.engine.forget()
+        return seconds(lambda: results.add(tuple(reply.text for reply in replies())))
+
+    alone, together = in_turn(
+        3,
+        lambda: run(lambda: [model.generate(prompt, **settings) for prompt in prompts]),
+        lambda: run(lambda: model.batch(prompts, **settings)),
+    )
+    assert len(results) == 1
+    print(f"batch of 16: {16 * 96 / together:.0f} tokens/s against {16 * 96 / alone:.0f}, {alone / together:.2f}x")
+
+
+def speculation(options: argparse.Namespace) -> None:
+    path = model_file(options.models, "smol-Q8_0")
+    models = [rushlight.load(path, speculate=speculate) for speculate in (True, False)]
+    tasks = {"rewriting": ([REWRITE], {"temp": 0}), "free prose": (PROSE, {"seed": 0})}
+    for title, (prompts, settings) in tasks.items():
+        texts = set()
+
+        def writing_time(model, prompts=prompts, settings=settings, texts=texts):
+            replies = [model.generate(prompt, max_tokens=160, **settings) for prompt in prompts]
+            texts.add(tuple(reply.text for reply in replies))
+            return sum(reply.timings.output_seconds for reply in replies)
+
+        on, off = in_turn(7, lambda: writing_time(models[0]), lambda: writing_time(models[1]))
+        assert len(texts) == 1
+        print(f"speculation, {title}: {off / on:.2f}x")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (startup, memory, sampling, batch, speculation)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument(
+        "--models", type=Path, default=cache_folder() / "benchmarks", help="missing files are made here"
+    )
+    parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has llama-cpp-python")
+    options = parser.parse_args()
+    for name in options.parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()
