@@ -17,3 +17,12 @@ def test_data():
 @pytest.fixture(scope="session", params=["numpy", "native"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def home(tmp_path, tmp_path_factory, monkeypatch):
+    """Throwaway folders for chats, history and caches. The tests share one cache, for the sake of the kernels."""
+    monkeypatch.setenv("RUSHLIGHT_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.delenv("RUSHLIGHT_MODEL", raising=False)
+    return tmp_path / "data"

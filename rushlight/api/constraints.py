@@ -1,7 +1,8 @@
 """Output held to a JSON schema, a regular expression or a grammar: a sampler stage over llguidance."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llguidance
@@ -12,6 +13,7 @@ from rushlight.errors import RushlightError, log
 from rushlight.tokenizers.protocol import Tokenizer
 
 LONGEST_SOURCE = 1_000_000  # characters
+LONGEST_PIECE = 32  # bytes
 # Left free, a small model can spend its whole reply on blanks between two fields.
 JSON_BLANKS = r"[\x20\x0A\x0D\x09]{1,40}"
 
@@ -28,11 +30,28 @@ class _Vocabulary:
         self.special_token_ids = [
             token for token in range(tokenizer.size) if not self.tokens[token] or token in tokenizer.end_ids
         ]
+        self.by_bytes = {data: token for token, data in enumerate(self.tokens) if token not in tokenizer.end_ids}
         for token in self.special_token_ids:
             self.tokens[token] = tokenizer.piece(token).encode()
 
     def __call__(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text)
+        """Ids for text that the grammar forces. They must spell it exactly, as in the middle of a reply."""
+        data = text.encode()
+        for lead in "", "\n":  # where the tokenizer puts a space before a text, the newline takes it
+            ids = self.tokenizer.encode(lead + text)
+            for skipped in range(3):
+                if b"".join(self.tokens[token] for token in ids[skipped:]) == data:
+                    return ids[skipped:]
+        return list(self._longest_first(data))  # the tokenizer normalises this text
+
+    def _longest_first(self, data: bytes) -> Iterator[int]:
+        start = 0
+        while start < len(data):
+            pieces = (data[start : start + length] for length in range(LONGEST_PIECE, 0, -1))
+            if (piece := next(filter(self.by_bytes.__contains__, pieces), None)) is None:
+                return
+            yield self.by_bytes[piece]
+            start += len(piece)
 
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> llguidance.LLTokenizer:
@@ -77,4 +96,6 @@ class Constraint:
             raise self._failure(self.matcher.get_error())
 
     def _failure(self, reason: str) -> RushlightError:
-        return RushlightError(f"cannot follow the {self.kind}: {' '.join(reason.split())[:300]}")
+        """llguidance goes on to quote the source, with a caret under the fault."""
+        lines = [line for line in reason.splitlines() if not re.match(r"\s*(\d+ \||\||\^|<non-verbose/>|$)", line)]
+        return RushlightError(f"cannot follow the {self.kind}: {' '.join(' '.join(lines).split())[:300]}")

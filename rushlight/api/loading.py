@@ -79,7 +79,7 @@ def load(
         *(name, time.perf_counter() - started, config.family, config.context, ops.name, ops.isa, ops.threads),
     )
     origin = {"model": anywhere(name), "lora": anywhere(lora), "template": anywhere(template)}
-    origin |= {"context": context, "quantize": quantize, "cache_type": cache_type}
+    origin |= {"context": context, "quantize": quantize}
     given = {key: value for key, value in origin.items() if value is not None}
     return Model(name, checkpoint, tokenizer, engine, cast(Origin, given))
 

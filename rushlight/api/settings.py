@@ -86,7 +86,6 @@ class Origin(TypedDict, total=False):
     context: int
     lora: str
     quantize: str
-    cache_type: str
     template: str
 
 

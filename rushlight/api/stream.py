@@ -1,7 +1,6 @@
 """A reply in the making: tokens become text as the engine samples them, and readers follow at their own pace."""
 
 import secrets
-import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,64 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 from rushlight.api import chains
 from rushlight.api.prompt import Encoded
 from rushlight.api.results import Chunk, Completion, FinishReason, Logprob, Timings
-from rushlight.api.stops import StopFinder
+from rushlight.api.settings import CONSTRAINTS
+from rushlight.api.transcript import ExactText, PlainReader, Transcript
 from rushlight.core.generation.job import NO_ID, Job, Logprobs
 from rushlight.core.sampling import Stage
 from rushlight.errors import RushlightError
-from rushlight.prompts import Delta, Message, Reader
-from rushlight.tokenizers.protocol import Tokenizer
+from rushlight.prompts import Message, Reader
 
 if TYPE_CHECKING:
     from rushlight.api.model import Model
-
-
-class _RawReader:
-    """Reads the continuation of a raw prompt, where a template's reader would read the assistant's turn."""
-
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
-        self.decoder = tokenizer.stream([token for token in before if token != NO_ID])
-        self.end_ids = tokenizer.end_ids
-        self.pieces: list[str] = []
-
-    def push(self, token: int) -> Delta:
-        self.pieces.append("" if token in self.end_ids else self.decoder.push(token))
-        return Delta(self.pieces[-1], "")
-
-    def flush(self) -> Delta:
-        self.pieces.append(self.decoder.flush())
-        return Delta(self.pieces[-1], "")
-
-    def message(self) -> Message:
-        return Message("assistant", "".join(self.pieces))
-
-
-class _Transcript:
-    """One chunk for each token. It is written by whichever thread runs the step, so that a stop wastes no work."""
-
-    def __init__(self, reader: Reader, stops: Sequence[str]) -> None:
-        self.reader, self.stops = reader, StopFinder(stops)
-        self.chunks: list[Chunk] = []
-        self.message: Message | None = None  # set once it is closed
-        self.lock = threading.Lock()  # a cancelled job may be closed while its last step is still running
-
-    def hear(self, token: int) -> bool:
-        with self.lock:
-            if self.message is None:
-                text, thinking = self.reader.push(token)
-                self.chunks.append(Chunk(self.stops.push(text), thinking, token))
-            return bool(self.stops.found)
-
-    def close(self, end_id: int | None) -> Message:
-        with self.lock:
-            if self.message is None:
-                # Some families mark a tool call by the id that ends it.
-                endings = [*([] if end_id is None else [self.reader.push(end_id)]), self.reader.flush()]
-                text, thinking = map("".join, zip(*endings, strict=True))
-                self.chunks.append(Chunk(self.stops.push(text) + self.stops.flush(), thinking))
-                self.message = self.reader.message()
-                if self.stops.found:
-                    self.message = replace(self.message, content="".join(chunk.text for chunk in self.chunks))
-            return self.message
 
 
 class Stream:
@@ -95,11 +45,7 @@ class Stream:
             paced=paced,
         )
         self.prompt_ids: list[int] = list(job.ids)
-        if prompt.is_chat and model.template:
-            reader: Reader = model.template.reader(self.prompt_ids, tools=settings.get("tools") or None)
-        else:
-            reader = _RawReader(self._tokenizer, self.prompt_ids)
-        self._transcript = _Transcript(reader, stops)
+        self._transcript = Transcript(self._reader(model, prompt, settings), stops)
         self._delivered = 0
         job.on_token = self._transcript.hear
         weakref.finalize(self, job.cancel)
@@ -198,6 +144,14 @@ class Stream:
             logprobs=None if job.top_logprobs is None else logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )
+
+    def _reader(self, model: "Model", prompt: Encoded, settings: Mapping[str, Any]) -> Reader:
+        tokenizer, tools = self._tokenizer, settings.get("tools") or None
+        if settings.keys() & CONSTRAINTS and not tools:
+            return PlainReader(ExactText(tokenizer), tokenizer.end_ids)
+        if prompt.is_chat and model.template:
+            return model.template.reader(self.prompt_ids, tools=tools)
+        return PlainReader(tokenizer.stream([token for token in self.prompt_ids if token != NO_ID]), tokenizer.end_ids)
 
     def _close(self) -> Message:
         stop_id = self._job.stop_id

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from rushlight.api.model import Model
     from rushlight.cli.screen.editor import Editor, Pipe
 
+NEXT_INSTRUCTION = ["\n\n### Instruction:", "### Instruction:"]  # a base model goes on to write one
+
 _saving = partial(option, rich_help_panel="Saved chats")
 _base = partial(option, rich_help_panel="Base models")
 
@@ -64,6 +66,7 @@ def chat(
 
     from rushlight.api.conversation import Conversation
     from rushlight.api.saved_chats import read_chat, recent_chats
+    from rushlight.api.settings import checked
     from rushlight.cli.screen.commands import find_command
     from rushlight.cli.screen.keeper import Keeper
     from rushlight.cli.screen.session import Session
@@ -76,7 +79,7 @@ def chat(
     arguments = model.arguments() | writer.arguments() | ({"template": "alpaca"} if instruct else {})
     if saved and model.model is None:
         origin = read_chat(saved).origin
-        arguments |= {name: value for name, value in origin.items() if arguments[name] in (None, "f16")}
+        arguments |= {name: value for name, value in origin.items() if arguments[name] is None}
 
     def load_other(name: str) -> "Model":
         """An adapter, a draft model and a template file suit only the model that they were given with."""
@@ -90,8 +93,8 @@ def chat(
     if saved:
         session.open(saved)
     session.chat.set(**settings)
-    if reverse_prompt:
-        session.chat.reverse_prompts = reverse_prompt
+    if reverse_prompt or instruct:
+        session.chat.reverse_prompts = checked({"stop": reverse_prompt or NEXT_INSTRUCTION})["stop"]
     if not session.chat.settings.get("raw") and session.chat.model.template is None:
         log.warning("this model has no chat template, so it will continue what you write (see --raw and --template)")
         session.chat.set(raw=True)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -154,7 +155,7 @@ def _read_rows(path: Path) -> Any:
 
     try:
         rows = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, SyntaxError, OverflowError) as error:
+    except (ValueError, TypeError, SyntaxError, TokenError, OverflowError) as error:
         raise RushlightError(f"{path} is not a whole .npy file of numbers: {error}") from None
     if rows.dtype.kind != "f":
         raise RushlightError(f"{path} holds {rows.dtype}, but embedding rows are floats")

@@ -20,7 +20,7 @@ def source_name(path: Path) -> str:
 def read_input(path: Path, encoding: str | None = None, limit: int = LARGEST_FILE) -> str:
     try:
         if path == STDIN:
-            data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+            data = sys.stdin.buffer.read(limit + 1)
         else:
             with path.open("rb") as file:
                 data = file.read(limit + 1)
@@ -40,7 +40,7 @@ def read_json(path: Path, encoding: str | None = None) -> Any:
 
 def piped_input(missing: str) -> Path:
     """Standard input, for a command that was given nothing else. It never waits for someone to type."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         raise typer.BadParameter(missing)
     return STDIN
 

@@ -23,7 +23,7 @@ KEYS = {
     "Ctrl-C": "stop the reply",
     "Ctrl-D": "leave",
 }
-NOT_SETTABLE = ("system", "raw", "logprobs", "prompt_logprobs", "stages", "sampler")
+NOT_SETTABLE = ("system", "logprobs", "prompt_logprobs", "stages", "sampler")
 SETTABLE = [name for name in Settings.__annotations__ if name not in NOT_SETTABLE]
 FROM_FILE = {"json_schema": read_json, "tools": read_json, "grammar": read_input}
 
@@ -214,6 +214,8 @@ def _unquoted(text: str) -> str:
 
 def _path(text: str) -> Path:
     """A file dragged onto the terminal comes in quotes."""
+    if "\0" in text:
+        raise RushlightError("a file's name cannot hold a NUL character")
     return Path(os.path.expanduser(text.strip("\"'")))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 

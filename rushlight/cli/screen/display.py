@@ -19,7 +19,6 @@ from rushlight.cli.screen.markdown import Markdown, breakable, render, settled_l
 FRAME_SECONDS = 1 / 25
 DRAWING_SHARE = 0.05  # of the time; the model waits while a frame is drawn
 
-HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 MARK_PASTES, UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
 BEGIN_FRAME, END_FRAME = "\x1b[?2026h", "\x1b[?2026l"  # a terminal that knows these shows a frame all at once
 ERASE_RIGHT, ERASE_BELOW = "\x1b[K", "\x1b[J"
@@ -85,11 +84,11 @@ class Display:
     def _holding_the_terminal(self) -> Iterator[None]:
         """What is typed or pasted meanwhile waits for the next prompt, unseen, so that it cannot move the cursor."""
         with _no_echo():
-            self._write(HIDE_CURSOR + MARK_PASTES)
+            self._write(MARK_PASTES)
             try:
                 yield
             finally:
-                self._write(UNMARK_PASTES + SHOW_CURSOR)
+                self._write(UNMARK_PASTES)
 
 
 @contextmanager

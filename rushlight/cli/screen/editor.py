@@ -21,6 +21,8 @@ from rushlight.api.prompt import LONGEST_TEXT
 from rushlight.errors import RushlightError, log
 from rushlight.files import decode_text
 
+LONGEST_LINE = 4 * LONGEST_TEXT + 8  # bytes
+
 
 class Line(NamedTuple):
     text: str
@@ -36,8 +38,10 @@ class Pipe:
     def read(self, label: str, draft: str = "") -> Line:
         if draft:
             raise RushlightError("there is no terminal to edit in: give the new message after /edit")
-        if not (data := sys.stdin.buffer.readline(4 * LONGEST_TEXT + 4)):
+        if not (data := sys.stdin.buffer.readline(LONGEST_LINE)):
             raise EOFError
+        if len(data) == LONGEST_LINE:
+            raise OSError(f"a line of standard input is longer than the limit of {LONGEST_TEXT:,} characters")
         return Line(decode_text(data, "standard input", self.encoding).removesuffix("\n"))
 
 

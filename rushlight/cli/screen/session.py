@@ -48,23 +48,29 @@ class Session:
             while True:
                 try:
                     line, waiting = waiting or self.source.read(self._label()), None
-                    if not line.pasted and (command := COMMAND.fullmatch(line.text.strip())):
-                        find_command(command[1].lower())(self, command[2] or "")
-                    elif line.text.strip() or self.attachments:
-                        self.say(line.text)
+                    self._take(line, find_command)
                 except KeyboardInterrupt:
                     if not self.interactive:
                         raise
                     output.notice("Ctrl-D or /exit leaves.")
-                except (RushlightError, OSError) as error:
-                    if isinstance(error, BrokenPipeError):
-                        raise
+                except RushlightError as error:
                     output.error(str(error))
                     self.failures += 1
         except EOFError:
             pass
         finally:
             self.keeper.save(self.chat, cache=True)
+
+    def _take(self, line: Line, find_command: Callable[[str], Command]) -> None:
+        if not line.pasted and (command := COMMAND.fullmatch(line.text.strip())):
+            try:
+                find_command(command[1].lower())(self, command[2] or "")
+            except OSError as error:
+                if error.filename is None:  # the terminal or the pipe is gone
+                    raise
+                raise RushlightError(f"{error.filename}: {error.strerror}") from None
+        elif line.text.strip() or self.attachments:
+            self.say(line.text)
 
     def say(self, text: str) -> None:
         texts = ["\n\n".join([*self.attachments, text] if text.strip() else self.attachments)]

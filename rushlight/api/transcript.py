@@ -1,0 +1,72 @@
+"""From a reply's tokens to its text, one chunk for each, and its message."""
+
+import codecs
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from rushlight.api.results import Chunk
+from rushlight.api.stops import StopFinder
+from rushlight.prompts import Delta, Message, Reader
+from rushlight.tokenizers.protocol import TextStream, Tokenizer
+
+
+class ExactText:
+    """The tokens' own bytes, which are what a constraint binds. A family's decoder might trim or re-punctuate them."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.decoder = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self.decoder.decode(self.tokenizer.token_bytes(token))
+
+    def flush(self) -> str:
+        return self.decoder.decode(b"", final=True)
+
+
+class PlainReader:
+    """Takes all of a reply as its content, where a template's reader would look for thinking and tool calls."""
+
+    def __init__(self, decoder: TextStream, end_ids: Collection[int]) -> None:
+        self.decoder, self.end_ids = decoder, end_ids
+        self.pieces: list[str] = []
+
+    def push(self, token: int) -> Delta:
+        self.pieces.append("" if token in self.end_ids else self.decoder.push(token))
+        return Delta(self.pieces[-1], "")
+
+    def flush(self) -> Delta:
+        self.pieces.append(self.decoder.flush())
+        return Delta(self.pieces[-1], "")
+
+    def message(self) -> Message:
+        return Message("assistant", "".join(self.pieces))
+
+
+class Transcript:
+    """One chunk for each token. It is written by whichever thread runs the step, so that a stop wastes no work."""
+
+    def __init__(self, reader: Reader, stops: Sequence[str]) -> None:
+        self.reader, self.stops = reader, StopFinder(stops)
+        self.chunks: list[Chunk] = []
+        self.message: Message | None = None  # set once it is closed
+        self.lock = threading.Lock()  # a cancelled job may be closed while its last step is still running
+
+    def hear(self, token: int) -> bool:
+        with self.lock:
+            if self.message is None:
+                text, thinking = self.reader.push(token)
+                self.chunks.append(Chunk(self.stops.push(text), thinking, token))
+            return bool(self.stops.found)
+
+    def close(self, end_id: int | None) -> Message:
+        with self.lock:
+            if self.message is None:
+                # Some families mark a tool call by the id that ends it.
+                endings = [*([] if end_id is None else [self.reader.push(end_id)]), self.reader.flush()]
+                text, thinking = map("".join, zip(*endings, strict=True))
+                self.chunks.append(Chunk(self.stops.push(text) + self.stops.flush(), thinking))
+                self.message = self.reader.message()
+                if self.stops.found:
+                    self.message = replace(self.message, content="".join(chunk.text for chunk in self.chunks))
+            return self.message

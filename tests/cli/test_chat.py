@@ -1,0 +1,288 @@
+"""The chat, through a pipe and through a pseudo-terminal whose screen is emulated."""
+
+import io
+import json
+import os
+import shlex
+import signal
+import sys
+import time
+
+import pytest
+from rich.console import Console
+
+from rushlight.api.results import Chunk
+from rushlight.cli.screen import display
+from rushlight.cli.screen.markdown import Markdown, render
+from rushlight.core.models.transformer import Transformer
+from tests.checkpoints import BINS
+from tests.writing import COMMAND, HERMES_TEMPLATE, TINY, command, process, saying
+
+pexpect, pyte = pytest.importorskip("pexpect"), pytest.importorskip("pyte")
+pytestmark = [pytest.mark.usefixtures("home"), pytest.mark.skipif(sys.platform == "win32", reason="needs a pty")]
+
+OK = ("--regex", "ok")
+
+
+def chats(folder):
+    paths = sorted((folder / "chats").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    return [json.loads(path.read_text(encoding="utf-8")) for path in paths]
+
+
+def said(chat, role="user"):
+    return [message["content"] for message in chat["messages"] if message["role"] == role]
+
+
+def piped(*lines, options=OK, **more):
+    return command("chat", *options, stdin="".join(f"{line}\n" for line in lines).encode(), **more)
+
+
+def test_a_pipe_gives_one_plain_reply_a_line(home):
+    assert piped()[:2] == (0, "")
+    assert not home.exists()
+    status, out, _ = piped("one", "", "/usr/bin is a path")
+    assert (status, out) == (0, "ok\nok\n")
+    assert said(chats(home)[0]) == ["one", "/usr/bin is a path"]
+
+
+def test_the_commands(home, tmp_path):
+    notes, copy = tmp_path / "my notes.txt", tmp_path / "copy.json"
+    notes.write_bytes(b"\xef\xbb\xbfa\r\nb")
+    lines = ["/system Be kind.", "one", "two", "/undo", "three", "/edit four", "/set regex no", "/retry"]
+    lines += [f"/read '{notes}'", "five", f"/save {copy}", "/stats", "/help", "/clear", "six", f"/load {copy}"]
+    lines += [f"/model {BINS / 'chatglm4-f16.bin'}", "seven", "/load", "/exit", "never"]
+    status, _, err = piped(*lines)
+    assert status == 0 and "one / four" in err and "tokens/s" in err
+    first, second = chats(home)
+    assert said(first) == ["one", "four", "a\nb\n\nfive"] and said(first, "assistant") == ["ok", "no", "no"]
+    assert said(second) == ["six"] and said(second, "system") == ["Be kind."]
+    continued = json.loads(copy.read_text())
+    assert said(continued) == [*said(first), "seven"] and continued["origin"]["model"].endswith("chatglm4-f16.bin")
+
+
+def test_mistakes_cost_one_line_each_and_nothing_else(home, tmp_path):
+    (precious := tmp_path / "thesis.txt").write_text("mine")
+    mistakes = ["/retry", "/undo", "/stat", "/set tmep 1", "/set temp hot", "/set regex (", "/read nowhere", "/edit"]
+    mistakes += [f"/save {precious}", f"/load {precious}", f"/save {tmp_path}/no/chat", "/model none", "/read a\0b"]
+    status, out, err = piped(*mistakes, "hello")
+    assert (status, out, precious.read_text()) == (1, "ok\n", "mine")
+    assert err.count("rushlight: ") == len(err.splitlines()) == len(mistakes)
+
+
+def test_resume_brings_back_the_model_the_settings_and_the_cache(home):
+    assert "no saved chat" in command("chat", "--resume").refusal()
+    piped("hello " * 30, options=(*OK, "--instruct"))
+    _, out, err = piped("more", options=("--resume", "-v"), model=None)
+    assert out == "ok\n" and " cached)" in err
+    [chat] = chats(home)
+    assert len(said(chat)) == 2 and chat["origin"]["template"] == "alpaca"
+
+
+def test_no_save_and_a_borrowed_list_of_messages_write_nothing_over(home, tmp_path):
+    (path := tmp_path / "list.json").write_text(before := '[{"role": "system", "content": "a", "mine": 1}]')
+    piped("one", options=(*OK, "--no-save", "--conversation", path))
+    assert not home.exists()
+    piped("one", options=(*OK, "--conversation", path))
+    assert path.read_text() == before and said(chats(home)[0], "system") == ["a"]
+
+
+def test_the_lines_after_tool_calls_are_their_results(home, tmp_path):
+    (tmp_path / "template").write_text(HERMES_TEMPLATE)
+    (tmp_path / "tools").write_text('[{"name": "add"}, {"name": "sub"}]')
+    reply = "".join(f'<tool_call>{{"name": "{name}", "arguments": {{}}}}</tool_call>' for name in ("add", "sub"))
+    options = "--template", tmp_path / "template", "--tools", tmp_path / "tools", *saying(reply, tmp_path / "say")
+    out = piped("sums", "/set grammar default", "/set regex done", "2", "0", options=options).out
+    assert out.split("\n")[1:] == ["tool call: add {}", "tool call: sub {}", "done", ""]
+    assert said(chats(home)[0], "tool") == ["2", "0"]
+
+
+def test_two_sessions_on_one_file_and_a_kill_lose_no_turn(home, tmp_path):
+    options = (*OK, "--conversation", path := tmp_path / "chat.json")
+    with process("chat", *options) as child:
+
+        def turn(text):
+            child.stdin.write(text + b"\n/model\n")
+            child.stdin.flush()
+            while b"context" not in child.stderr.readline():
+                assert child.poll() is None
+
+        turn(b"one")
+        piped("other", options=options)
+        turn(b"two")
+        child.kill()
+    assert said(json.loads(path.read_text())) == ["one", "other"]
+    assert said(chats(home)[0]) == ["one", "two"]
+
+
+def test_a_full_disk_keeps_the_last_whole_file_and_the_chat(tmp_path):
+    import resource
+
+    options = (*OK, "--conversation", path := tmp_path / "chat.json")
+    piped("one", options=options)
+    before = path.read_bytes()
+    child = process("chat", *options, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, [len(before)] * 2))
+    out, err = child.communicate(b"two\nthree\n")
+    assert (child.returncode, out, path.read_bytes()) == (1, b"ok\nok\n", before)
+    assert b"cannot write" in err and not list(tmp_path.glob(".*"))
+
+
+def screen_lines(screen):
+    rows = [*screen.history.top, *(screen.buffer[y] for y in range(screen.lines))]
+    return ["".join(row[x].data for x in range(screen.columns)).rstrip() for row in rows]
+
+
+class Terminal:
+    def __init__(self, *options, columns=80, shell="", **environment):
+        self.screen = pyte.HistoryScreen(columns, 12, history=5000)
+        self.stream, self.raw = pyte.ByteStream(self.screen), b""
+        line = shlex.join([*COMMAND, "chat", "-m", TINY, "-t", "1", *map(str, options)])
+        environment = {name: value for name, value in os.environ.items() if name not in IGNORED} | environment
+        environment |= {"TERM": "xterm-256color", "PYTHONIOENCODING": "utf-8"}
+        self.child = pexpect.spawn("sh", ["-c", f"exec {line}{shell}"], env=environment, dimensions=(12, columns))
+        self.child.delaybeforesend = None
+        self.screen.write_process_input = self.child.send
+        self.until_prompt()
+
+    @property
+    def text(self):
+        return "\n".join(screen_lines(self.screen)).rstrip()
+
+    def until(self, condition):
+        deadline = time.monotonic() + 15
+        while not condition():
+            assert time.monotonic() < deadline, self.text
+            try:
+                self.raw += (data := self.child.read_nonblocking(1 << 16, 0.05))
+                self.stream.feed(data)
+            except pexpect.TIMEOUT:
+                pass
+
+    def until_prompt(self, after=""):
+        self.until(lambda: self.text.endswith(after + "\n>"))
+
+    def type(self, keys, then):
+        self.child.send(keys)
+        self.until(lambda: self.text.endswith(then))
+
+    def send(self, keys):
+        """Types a message and waits for the whole reply."""
+        replies = self.text.count(" tok/s")
+        self.child.send(keys + "\r")
+        self.until(lambda: self.text.count(" tok/s") > replies and self.text.endswith("\n>"))
+
+    def leave(self):
+        self.child.sendeof()
+        self.child.expect(pexpect.EOF)
+        assert self.child.wait() == 0
+
+
+IGNORED = ("COLUMNS", "LINES", "NO_COLOR", "VISUAL")
+
+
+def test_editing(home, tmp_path):
+    (editor := tmp_path / "editor").write_text('#!/bin/sh\necho " and more" >> "$1"\n')
+    editor.chmod(0o700)
+    terminal = Terminal(*OK, columns=20, EDITOR=str(editor))
+    terminal.type("你好世界", then="> 你好世界")
+    terminal.type("\x7f\x7f", then="> 你好")
+    assert terminal.screen.cursor.x == 6
+    terminal.send("")
+    terminal.type("\x1b[200~first\r\r/exit\x1b[201~", then="/exit")
+    assert len(said(chats(home)[0])) == 1
+    terminal.send("")
+    terminal.send("\x1b[200~/clear\x1b[201~")
+    terminal.send("a\x1b\rb \\\rc")
+    terminal.type("\x12你", then="你'")
+    terminal.type("\r", then="> 你好")
+    terminal.send("")
+    terminal.type("/edit\r", then="more")
+    terminal.send("")
+    terminal.type("/sta\t", then="> /stats")
+    terminal.type(f"\x15/read {tmp_path}/ed\t", then="r")
+    terminal.until(lambda: terminal.text.replace("\n", "").endswith("/editor"))
+    terminal.type("\x03", then="es.\n>")
+    terminal.leave()
+    assert said(chats(home)[0]) == ["你好", "first\n\n/exit", "/clear", "a\nb\nc", "你好 and more"]
+    assert (home / "history").stat().st_mode & 0o077 == 0
+
+
+def test_ctrl_c_stops_only_the_turn(home):
+    terminal = Terminal("--ignore-eos", "--backend", "numpy", "--logit-bias", " you=100", "--no-speculate")
+    terminal.child.send("hello\r")
+    terminal.until(lambda: "you you" in terminal.text)
+    terminal.type("\x03", then="\n>")
+    assert "stopped · " in terminal.text
+
+    terminal.type("/set max_tokens 2\r", then="max_tokens  2\n>")
+    terminal.send("again")
+    terminal.leave()
+    [chat] = chats(home)
+    assert said(chat) == ["hello", "again"] and said(chat, "assistant")[1] == "you you"
+
+
+def test_ctrl_c_while_the_prompt_is_read_leaves_the_chat_as_it_was(home, monkeypatch):
+    def interrupted_once(self, feeds):
+        passes.append(len(feeds[0].tokens))
+        if len(passes) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return logits(self, feeds)
+
+    passes, logits = [], Transformer.logits
+    monkeypatch.setattr(Transformer, "logits", interrupted_once)
+    status, _, err = piped("hello " * 1000, "again", options=("--temp", 0, "-n", 1))
+    assert status == 0 and "the chat is as it was" in err
+    assert len(passes) == 2 and passes[0] < 1000
+    piped("again", options=("--temp", 0, "-n", 1))
+    assert chats(home)[0]["messages"] == chats(home)[1]["messages"]
+
+
+def test_the_chat_survives_tee(tmp_path):
+    terminal = Terminal("--regex", r"\*\*ok\*\*", shell=f" | tee {tmp_path / 'log'}")
+    terminal.send("one")
+    terminal.send("two")
+    terminal.leave()
+    assert (tmp_path / "log").read_bytes() == b"**ok**\n**ok**\n"
+
+
+def test_markdown_is_shown_and_escapes_are_not_obeyed(tmp_path):
+    reply = "**Bold** [red]x[/red] <b>\x1b]0;owned\x07\n\n```python\nimport os\n```"
+    terminal = Terminal(*saying(reply, tmp_path / "say"))
+    terminal.send("hello")
+    assert "> hello\nBold [red]x[/red] <b>␛]0;owned␇\n\nimport os\n" in terminal.text
+    cells = {line: terminal.screen.buffer[y][0] for y, line in enumerate(screen_lines(terminal.screen)[-12:])}
+    assert cells["import os"].fg != "default" and cells["Bold [red]x[/red] <b>␛]0;owned␇"].bold
+    assert terminal.screen.title == ""
+    terminal.leave()
+
+
+TALL = "\n\n".join(
+    [
+        "# Title\nA poem\nin two lines",
+        "\n".join(f"{number}. item {number} of a list that has to wrap somewhere" for number in range(1, 13)),
+        "```python\n" + "\n\n".join(f"x{number} = {number}" for number in range(8)) + "\n```",
+        "| a | b |\n|---|---|\n" + "\n".join(f"| {'w' * number} | {number} |" for number in range(1, 14)),
+        "Python 是一种广泛使用的解释型、高级和通用的编程语言，" * 3,
+    ]
+)
+
+
+@pytest.mark.parametrize("columns", [30, 80])
+def test_a_streamed_reply_taller_than_the_screen_ends_up_as_if_printed_once(columns, monkeypatch):
+    monkeypatch.setattr(display, "FRAME_SECONDS", 0)
+    monkeypatch.setattr(display, "DRAWING_SHARE", 1e9)
+    console = Console(file=io.StringIO(), width=columns, height=8, force_terminal=True, color_system=None)
+    chunks = [Chunk(thinking="Let me "), Chunk(thinking="see.")]
+    chunks += [Chunk(TALL[start : start + 9]) for start in range(0, len(TALL), 9)]
+    display.Display(console).show(chunks, lambda: "status")
+    screen = pyte.HistoryScreen(columns, 8, history=1000)
+    pyte.Stream(screen).feed(console.file.getvalue().replace("\n", "\r\n"))
+    shown = "\n".join(screen_lines(screen)).rstrip().splitlines()
+    assert [line for line in shown if line] == ["Let me see.", *filter(None, render(console, Markdown(TALL)))]
+    assert "\x1b[2J" not in console.file.getvalue() and console.file.getvalue().count("in two lines") <= 2
+    assert any(line.startswith("Python 是一种") for line in shown) and not any(line[:1] == "，" for line in shown)
+
+
+def test_thinking_is_dimmed():
+    console = Console(file=io.StringIO(), width=40, force_terminal=True, color_system="standard")
+    display.Display(console).show([Chunk(thinking="Hmm."), Chunk("Yes.")], lambda: "")
+    assert "\x1b[2;3mHmm.\x1b[0m" in console.file.getvalue() and "mYes." not in console.file.getvalue()
