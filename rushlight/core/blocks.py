@@ -21,6 +21,10 @@ class Bits:
     width: int
     place: Callable[[int], tuple[int, int]]
 
+    @property
+    def mask(self) -> int:
+        return (1 << self.width) - 1
+
 
 @dataclass(frozen=True)
 class BlockFormat:

@@ -20,12 +20,12 @@ def _erf(x: Floats) -> Floats:
     """Abramowitz and Stegun's 7.1.26, good to 1.5e-7: NumPy has no erf."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    return np.copysign(1 - series * np.exp(-x * x), x)
+    return np.asarray(np.copysign(1 - series * np.exp(-x * x), x))
 
 
 ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
-    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu": lambda x: x / 2 * (1 + _erf(x / np.float32(math.sqrt(2)))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
 }
 
@@ -113,7 +113,7 @@ class ReferenceOps:
         return ACTIVATIONS[activation](gate) * up
 
     def cap(self, x: Floats, limit: float) -> Floats:
-        return limit * np.tanh(x / limit)
+        return np.asarray(limit * np.tanh(x / limit))
 
     def mixture(
         self, x: Floats, scores: Floats, used: int, normalize: bool, expert: Callable[[Floats], Floats]

@@ -47,4 +47,4 @@ class Turns:
             in_prompt = np.minimum(counts, prompt_length - 2)  # stops at the mask token before <sop>
             counts = np.where(self.counts_reply, counts - in_prompt, in_prompt)
         angles = counts * self.frequencies
-        return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.magnitudes).astype(np.float32)
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitudes, np.float32)

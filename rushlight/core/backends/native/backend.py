@@ -1,4 +1,4 @@
-"""`Ops` on compiled kernels. Each operation checks its shapes and adds its kernel calls to the recording in progress."""
+"""`Ops` on compiled kernels. Each operation checks its shapes and adds its kernel calls to a recording."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

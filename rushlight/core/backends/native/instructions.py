@@ -1,4 +1,4 @@
-"""The few primitives that name an instruction, each with a portable form. All other kernel code is the same everywhere."""
+"""The few primitives that name an instruction, each with a portable form. All else is the same everywhere."""
 
 from collections.abc import Callable, Sequence
 

@@ -60,4 +60,4 @@ class Plan:
             self.partials_at = address(self.partials)
         self.tables = array("q", rows + tasks)
         rows_at = address(self.tables)
-        struct.pack_into("4q", self.header, 0, len(tasks) // 5, rows_at, rows_at + 8 * len(rows), self.partials_at)
+        struct.pack_into("4q", self.header.data, 0, len(tasks) // 5, rows_at, rows_at + 8 * len(rows), self.partials_at)

@@ -44,7 +44,7 @@ def supported_targets() -> dict[str, Target]:
         features = {"neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
     else:
         features = dict(llvm.get_host_cpu_features())
-    targets = {}
+    targets: dict[str, Target] = {}
     for target in TARGETS:
         if all(features.get(name) for name in target.needs):
             held = replace(target, triple=triple, features=",".join(f"+{name}" for name in target.needs))

@@ -8,7 +8,6 @@ may not see has weight exactly zero, so it does not matter which queries share a
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial as bind
 
 from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, lane_numbers, largest, maximum, minimum, tanh, total
 from rushlight.core.backends.native.compiler import FloatsAt, Real, Table, WordsAt
@@ -19,6 +18,7 @@ from rushlight.core.backends.native.vector import (
     I32,
     I64,
     U32,
+    Operand,
     Pointer,
     Value,
     Variable,
@@ -68,12 +68,32 @@ class Heads:
 
 @dataclass(frozen=True)
 class _Query:
+    """One head of one row, as it looks at one page. Slots count from the start of that page."""
+
     vector: Pointer
     partial: Pointer
     head: Value
-    own: Value  # these three count from the start of the page
-    first: Value
+    own: Value
+    first: Value  # it sees the slots from `first` up to `stop`
     stop: Value
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    scale: Value
+    cap: float
+    slopes: Pointer | None
+
+    def __call__(self, dots: Value, slots: Value, query: _Query) -> Value:
+        """Dot products as scores, which count in powers of two."""
+        if self.cap:
+            scores = tanh(dots * (self.scale / self.cap).to(F32)) * (self.cap * LOG2_E)
+        else:
+            scores = dots * (self.scale * LOG2_E).to(F32)
+        if self.slopes:
+            scores = fma((slots - query.own.to(I32)).to(F32), self.slopes[query.head] * LOG2_E, scores)
+        visible = (slots - query.first.to(I32)).view(U32) < maximum(query.stop - query.first, 0).to(U32)
+        return where(visible, scores, float("-inf"))
 
 
 def _entry(plan: Pointer, row: Value) -> Pointer:
@@ -105,47 +125,21 @@ def attend(
     task = Pointer.at(plan[TASKS_AT], I64) + item % plan[TASK_COUNT] * TASK_WORDS
     query_count = task[ROW_COUNT] * heads.group  # the query heads that share this kv head are handled together
 
-    def query(index: Value, page: Value) -> _Query:
+    def query(page: Value, index: Value) -> _Query:
         row, head = task[FIRST_ROW] + index // heads.group, kv_head * heads.group + index % heads.group
         own, last = (_entry(plan, row)[word] - page * PAGE_SLOTS for word in (SLOT, LAST_SEEN))
         partial = heads.partial(plan, task[TASK_PARTIAL] + index // heads.group, head)
         first, stop = maximum(own - window + 1, 0), minimum(last + 1, PAGE_SLOTS)
         return _Query(q[row] + head * heads.size, partial, head, own, first, stop)
 
-    def adjust(scores: Value, slots: Value, query: _Query) -> Value:
-        """Dot products as scores, in powers of two."""
-        scores = tanh(scores * (scale / cap).to(F32)) * (cap * LOG2_E) if cap else scores * (scale * LOG2_E).to(F32)
-        if alibi:
-            scores = fma((slots - query.own.to(I32)).to(F32), slopes[query.head] * LOG2_E, scores)
-        return where(
-            (slots - query.first.to(I32)).view(U32) < maximum(query.stop - query.first, 0).to(U32),
-            scores,
-            float("-inf"),
-        )
-
     for index in loop(0, query_count):
-        _clear(query(index, task[FIRST_PAGE]).partial, heads.size)
-    weights, lanes = scratch(F32, QUERY_TILE * PAGE_SLOTS), tile_lanes()
-    partial_size = heads.size + PARTIAL_EXTRA
-    fresh = scratch(F32, QUERY_TILE * partial_size)
+        _clear(query(task[FIRST_PAGE], index).partial, heads.size)
+    scoring = _Scoring(scale, cap, slopes if alibi else None)
     for page in loop(task[FIRST_PAGE], task[STOP_PAGE]):
         cached, done = heads.cached(_entry(plan, task[FIRST_ROW]), page, layer, kv_head), Variable(0)
         for tile in sorted({QUERY_TILE, heads.group % QUERY_TILE, 1} - {0}, reverse=True):
-            with repeat_while(lambda tile=tile: done.value + tile <= query_count):  # type: ignore[misc]
-                queries = [query(done.value + index, page) for index in range(tile)]
-                first, stop = queries[0].first, queries[-1].stop
-                with when(first < stop):
-                    first -= first % lanes
-                    _score(cached, queries, first, stop, weights)
-                    for index in loop(0, tile):
-                        one = query(done.value + index, page)
-                        summary = fresh + index * partial_size + heads.size
-                        summary[0], summary[1] = _weigh(
-                            weights + index * PAGE_SLOTS, first, stop, bind(adjust, query=one)
-                        )
-                    _mix(cached, tile, first, stop, weights, fresh)
-                    for index in loop(0, tile):
-                        _fold(query(done.value + index, page).partial, fresh + index * partial_size, heads.size)
+            with repeat_while(lambda: done.value + tile <= query_count):
+                _attend_tile(cached, tile, lambda index: query(page, done.value + index), scoring)
                 done.value += tile
 
 
@@ -157,6 +151,22 @@ def finish(row: Value, plan: WordsAt, out: Table, *, heads: Heads) -> None:
             _fold(whole, heads.partial(plan, entry[FIRST_PARTIAL] + index * entry[PARTIAL_STEP], head), heads.size)
         for at in runs(heads.size, tile_lanes()):
             (out[row] + head * heads.size)[at] = whole[at] * (1 / whole[heads.size + 1])
+
+
+def _attend_tile(cached: Head, tile: int, query: Callable[[Operand], _Query], scoring: _Scoring) -> None:
+    """Folds one page into the partials of `tile` consecutive queries."""
+    queries, partial_size = [query(index) for index in range(tile)], cached.size + PARTIAL_EXTRA
+    weights, fresh = scratch(F32, tile * PAGE_SLOTS), scratch(F32, tile * partial_size)
+    first, stop = queries[0].first, queries[-1].stop
+    with when(first < stop):
+        first -= first % tile_lanes()
+        _score(cached, queries, first, stop, weights)
+        for index in loop(0, tile):
+            summary = fresh + index * partial_size + cached.size
+            summary[0], summary[1] = _weigh(weights + index * PAGE_SLOTS, first, stop, query(index), scoring)
+        _mix(cached, tile, first, stop, weights, fresh)
+        for index in loop(0, tile):
+            _fold(query(index).partial, fresh + index * partial_size, cached.size)
 
 
 def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, scores: Pointer) -> None:
@@ -175,12 +185,12 @@ def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, score
             scores[index * PAGE_SLOTS + slot, lanes] = summed.value
 
 
-def _weigh(scores: Pointer, first: Value, stop: Value, adjust: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
+def _weigh(scores: Pointer, first: Value, stop: Value, query: _Query, scoring: _Scoring) -> tuple[Value, Value]:
     """Turns one query's dot products into weights, in place. Gives the highest score and the weights' sum."""
     lanes = tile_lanes()
     highest, mass = Variable((F32 * lanes)(NO_SCORE)), Variable((F32 * lanes)(0))
     for slot in loop(first, stop, lanes):
-        scores[slot, lanes] = adjusted = adjust(scores[slot, lanes], lane_numbers(I32, lanes) + slot.to(I32))
+        scores[slot, lanes] = adjusted = scoring(scores[slot, lanes], lane_numbers(I32, lanes) + slot.to(I32), query)
         highest.value = maximum(highest.value, adjusted)
     peak = largest(highest.value)
     for slot in loop(first, stop, lanes):

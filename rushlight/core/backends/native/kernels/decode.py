@@ -55,7 +55,7 @@ def _integers(block: Pointer, parts: tuple[Bits, ...], indices: list[int]) -> Va
         places, shifts = zip(*map(part.place, indices), strict=True)
         first = min(places)
         picked = block[first, max(places) + 1 - first].shuffle([place - first for place in places])
-        fields.append((picked >> (U8 * len(indices))(shifts) & 2**part.width - 1) << width(parts[:n]))
+        fields.append((picked >> (U8 * len(indices))(shifts) & part.mask) << width(parts[:n]))
     return functools.reduce(operator.or_, fields)
 
 

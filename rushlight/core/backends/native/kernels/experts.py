@@ -1,4 +1,4 @@
-"""A mixture of experts. Each (row, chosen expert) is a pair; pairs are sorted by expert, so each matrix is read once."""
+"""A mixture of experts. Each (row, chosen expert) is a pair; sorted by expert, they read each matrix once."""
 
 from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, maximum
 from rushlight.core.backends.native.compiler import FloatsAt, Table, WordsAt

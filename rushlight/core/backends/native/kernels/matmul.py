@@ -68,7 +68,7 @@ def matmul(
     first_block = weights + (group[0] * panels + panel) * blocks * layout.block_bytes
     token, stop = Variable(group[1]), group[2]
     for tile in (6, 4, 2, 1) if target().registers == 32 else (4, 2, 1):
-        with repeat_while(lambda tile=tile: token.value + tile <= stop):  # type: ignore[misc]
+        with repeat_while(lambda: token.value + tile <= stop):
             sums = [Variable(bias[panel * layout.panel, layout.panel]) for _ in range(tile)]
             inputs = [x[token.value + t] for t in range(tile)]
             for block in loop(0, blocks):

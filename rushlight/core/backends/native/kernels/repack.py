@@ -48,13 +48,13 @@ class _Stored:
 
     def field(self, part: Bits, index: int) -> Value:
         byte, shift = part.place(index)
-        return self.word(byte // 4) >> 8 * (byte % 4) + shift & 2**part.width - 1
+        return self.word(byte // 4) >> (8 * (byte % 4) + shift) & part.mask
 
     def quad(self, part: Bits, first: int) -> Value:
         """The fields of four consecutive codes, one in each byte."""
         byte, shift = part.place(first)
         if all(part.place(first + i) == (byte + i, shift) for i in range(4)):
-            return self.at(byte) >> shift & (2**part.width - 1) * EACH_BYTE
+            return self.at(byte) >> shift & part.mask * EACH_BYTE
         return _merge(self.field(part, first + i) << 8 * i for i in range(4))
 
     def integer(self, parts: tuple[Bits, ...], index: int) -> Value:

@@ -44,7 +44,7 @@ def norm(
     for start in loop(0, width, run):
         values = x[row] + start
         centre = mean(values.__getitem__) if centred else F32(0)
-        scale = 1 / sqrt(mean(lambda at: (values[at] - centre) * (values[at] - centre)) + eps.to(F32))  # noqa: B023
+        scale = 1 / sqrt(mean(lambda at: (values[at] - centre) * (values[at] - centre)) + eps.to(F32))
         for at in runs(run, LANES):
             (out[row] + start)[at] = fma((values[at] - centre) * scale, weight[at], bias[at])
 

@@ -70,7 +70,7 @@ def adjust(
         token = tokens[index].to(I64)
         high = Variable(maximum(minimum(token, count - 1), 0))
         low = Variable(where(ids[high.value] <= tokens[index], high.value, 0))
-        with repeat_while(lambda low=low, high=high: low.value < high.value):  # type: ignore[misc]
+        with repeat_while(lambda: low.value < high.value):
             middle = (low.value + high.value) // 2
             below = ids[middle] < tokens[index]
             low.value, high.value = where(below, middle + 1, low.value), where(below, high.value, middle)
