@@ -61,7 +61,8 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
         if metadata.get("general.architecture") == "phi3":
             _imply_phi3(vocabulary)
     elif kind == "t5":
-        use_unigram(vocabulary, bytes(keys.get("precompiled_charsmap", b"")), bool(keys.get("add_space_prefix")))
+        character_map = bytes(byte & 0xFF for byte in keys.get("precompiled_charsmap", ()))  # it may be signed
+        use_unigram(vocabulary, character_map, bool(keys.get("add_space_prefix")))
     else:
         use_wordpiece(vocabulary, bool(keys.get("normalizer.lowercase", True)), keys.get("normalizer.strip_accents"))
 

@@ -3,6 +3,7 @@
 Only its one-text calls are used. They run on the calling thread, so the library never starts its thread pool.
 """
 
+import base64
 import copy
 import json
 from collections.abc import Collection, Iterator
@@ -84,6 +85,9 @@ def word_cutter(pipeline: dict[str, Any]) -> Any:
 
 
 def _assemble(pipeline: dict[str, Any], model: Any, words: list[Any]) -> Any:
+    for step in steps(pipeline["normalizer"]):
+        if step["type"] == "Precompiled":  # alone a damaged one raises; inside the JSON it would print a panic
+            tokenizers.normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"], validate=True))
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps({**pipeline, "model": _EMPTY_MODEL}))
     tokenizer.model = model
     tokenizer.add_tokens(words)

@@ -25,6 +25,7 @@ from tests.vocabularies import (
     tiny,
 )
 
+UNIGRAM = {"tokenizer.ggml.model": "t5", "tokenizer.ggml.scores": [0.0] * 258}
 REAL = {
     "ChatGLM": "chatglm",
     "ChatGLM2": "chatglm2",
@@ -178,11 +179,14 @@ def test_a_lone_surrogate_is_refused():
         (bytes_only() | {"tokenizer.ggml.model": "rwkv"}, "tokenizer 'rwkv'"),
         (bytes_only() | {"tokenizer.ggml.token_type": [1]}, "258 tokens, 1 types"),
         (bytes_only() | {"tokenizer.ggml.merges": ["a b"]}, "does not work"),
+        (bytes_only() | UNIGRAM | {"tokenizer.ggml.precompiled_charsmap": b"\xff"}, "does not work"),
+        (bytes_only() | UNIGRAM | {"tokenizer.ggml.precompiled_charsmap": 10**12}, "damaged"),
         (bytes_only() | {"tokenizer.rushlight.details": '{"version": 2}'}, "newer Rushlight"),
         (bytes_only() | {"tokenizer.rushlight.dialect": "chatglm3"}, "lacks the token"),
     ],
 )
-def test_a_damaged_vocabulary_gets_one_line(metadata, cause):
+def test_a_damaged_vocabulary_gets_one_line(metadata, cause, capfd):
     with pytest.raises(RushlightError, match=cause) as caught:
         load_tokenizer(metadata)
     assert "\n" not in str(caught.value)
+    assert capfd.readouterr().err == ""
