@@ -4,19 +4,20 @@ import glob
 import json
 import os
 import re
-import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from rushlight.core.formats.adapters import ADAPTER_FILES
+from rushlight.core.fields import Fields
 from rushlight.core.formats.huggingface import TOKENIZER_FILES, WEIGHT_FILES
+from rushlight.core.models.families import family_of_config
 from rushlight.errors import RushlightError, log
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
 PART = re.compile(r"-\d{5}-of-(\d{5})")
+WEIGHT_SUFFIXES = (".gguf", ".bin", ".safetensors")
 DEFAULT_TAG = "Q4_K_M"
 SETTINGS = re.compile(
-    r"(generation_|adapter_|sentence_bert_|\w+_Pooling/)?config\.json|modules\.json|config_sentence_transformers\.json"
+    r"(generation_|sentence_bert_|\w+_Pooling/)?config\.json|modules\.json|config_sentence_transformers\.json"
 )
 
 
@@ -26,7 +27,7 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
     if name and os.path.exists(path):  # noqa: PTH110 (and this one for a name that is too long)
         return path
     found = HUB_ID.fullmatch(name) if isinstance(name, str) else None
-    if not found or found["repository"].lower().endswith((".gguf", ".bin", ".safetensors")):
+    if not found or found["repository"].lower().endswith(WEIGHT_SUFFIXES):
         raise RushlightError(f"there is no file or folder {os.fspath(name)!r}, nor is it a hub id like owner/name")
     repository, tag = found["repository"], found["tag"]
     return _cached(repository, tag) or _download(repository, tag)
@@ -35,7 +36,7 @@ def resolve_model(name: str | os.PathLike[str]) -> Path:
 def needed_files(listing: Collection[str], repository: str, tag: str | None) -> list[str]:
     """Which of a repository's files to fetch. For a GGUF model, these are its parts in order."""
     if tag is None:
-        for weights in (*WEIGHT_FILES, *ADAPTER_FILES):
+        for weights in WEIGHT_FILES:
             stem, suffix = weights.split(".")
             sharded = re.compile(rf"{stem}-\d+-of-\d+\.{suffix}|{stem}\.{suffix}\.index\.json")
             if chosen := [weights] if weights in listing else [name for name in listing if sharded.fullmatch(name)]:
@@ -83,16 +84,10 @@ def _cached(repository: str, tag: str | None, *, unlisted: bool = False) -> Path
 
 
 def _download(repository: str, tag: str | None) -> Path:
-    import huggingface_hub as hub
     from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        files = needed_files(hub.list_repo_files(repository), repository, tag)
-        log.info("downloading %s from %s", ", ".join(files), repository)
-        if not sys.stderr.isatty():
-            disable_progress_bars()
-        snapshot = hub.snapshot_download(repository, allow_patterns=[glob.escape(name) for name in files])
+        return _fetch(repository, tag)
     except errors.GatedRepoError:
         raise RushlightError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
@@ -103,5 +98,23 @@ def _download(repository: str, tag: str | None) -> Path:
         if path := _cached(repository, tag, unlisted=True):
             return path
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise RushlightError(f"cannot download {repository}: {reason}") from None
-    return _target(Path(snapshot), files)
+        raise RushlightError(f"{repository} is not a local path, and cannot be downloaded: {reason}") from None
+
+
+def _fetch(repository: str, tag: str | None) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    def snapshot(names: list[str]) -> Path:
+        """Also stores the listing that `_cached` reads. Its bars would show even in a pipe."""
+        with disable_progress_bars():
+            return Path(hub.snapshot_download(repository, allow_patterns=[glob.escape(name) for name in names]))
+
+    files = needed_files(hub.list_repo_files(repository), repository, tag)
+    log.info("downloading %s from %s", ", ".join(files), repository)
+    weights = [name for name in files if name.lower().endswith(WEIGHT_SUFFIXES)]
+    if "config.json" in files:  # a model that cannot run is refused before its weights are fetched
+        family_of_config(Fields.from_file(snapshot([name for name in files if name not in weights]) / "config.json"))
+    for name in weights:
+        hub.hf_hub_download(repository, name)
+    return _target(snapshot(files), files)

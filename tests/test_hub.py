@@ -1,5 +1,6 @@
 """Model names, and downloads from a stand-in for the hub on this machine."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -86,7 +87,8 @@ class Hub(BaseHTTPRequestHandler):
         if self.command == "GET" and name == server.stalls:
             self.wfile.write(body[: len(body) // 2])
             server.stalled.set()
-            self.rfile.read()  # until the client is gone
+            with contextlib.suppress(ConnectionError):
+                self.rfile.read()  # until the client is gone
         elif self.command == "GET":
             self.wfile.write(body)
 
@@ -100,7 +102,11 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {"config.json": b"{}", "model.safetensors": bytes(1 << 16), "README.md": b"unread"}
+    server.files = {
+        "config.json": b'{"model_type": "llama"}',
+        "model.safetensors": bytes(1 << 16),
+        "README.md": b"unread",
+    }
     server.requests, server.stalls, server.stalled = [], None, threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -139,7 +145,7 @@ def test_an_interrupted_download_is_finished_and_then_needs_no_network(hub, tmp_
     folder = Path(output.rpartition(" ")[0])
     assert errors == ""
     assert {path.name: path.stat().st_size for path in folder.iterdir()} == {
-        "config.json": 2,
+        "config.json": 23,
         "model.safetensors": 1 << 16,
     }
 
@@ -151,3 +157,9 @@ def test_an_interrupted_download_is_finished_and_then_needs_no_network(hub, tmp_
 def test_an_unknown_repository(hub):
     errors = hub.start("owner/other").communicate()[1]
     assert errors == "owner/other is neither a local path nor a hub model that you have access to\n"
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "t5"}'
+    assert "'t5' is an encoder-decoder" in hub.start("owner/name").communicate()[1]
+    assert not any("safetensors" in request for request in hub.requests)

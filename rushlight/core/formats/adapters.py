@@ -54,6 +54,8 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
         tensors.setdefault("output.weight", tensors[TABLE])  # tied no longer
     tensors |= replaced
     for name, (a, b) in factors.items():
+        if name == "cls.weight" and name not in tensors:  # BERT's pooler, which only a cross-encoder keeps
+            continue
         if name not in tensors or tensors[name].shape != (len(b), a.shape[1]):
             raise RushlightError(
                 f"{path} is for another model: this one has no {quoted(name)} of {len(b)}x{a.shape[1]}"

@@ -9,7 +9,7 @@ import numpy as np
 from rushlight.core import views
 from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.fields import Fields, quoted
-from rushlight.core.formats.row_quantized import merge_row_scales
+from rushlight.core.formats.repacking import merge_row_scales
 from rushlight.core.models.family import Family, Header
 from rushlight.core.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError

@@ -12,8 +12,9 @@ from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.fields import Fields, quoted
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
-from rushlight.core.tensor import Tensor
-from rushlight.errors import RushlightError
+from rushlight.core.formats.repacking import LOW_BIT_TYPES
+from rushlight.core.tensor import Tensor, TensorType
+from rushlight.errors import RushlightError, log
 
 MAX_KEYS = 10_000
 MAX_ITEMS = 1 << 22  # in all of a header's lists together; the largest vocabularies have about a million
@@ -66,6 +67,8 @@ class _Part(MappedFile):
         return strings
 
     def value(self, kind: int) -> Any:
+        if kind == ValueType.FLOAT32:  # by its shortest spelling, so that 1e-5 is the same number as in a config
+            return float(str(np.float32(self.values(kind, 1)[0])))
         if kind != ValueType.ARRAY:
             return self.values(kind, 1)[0]
         kind, count = self.unpack("IQ")
@@ -88,13 +91,19 @@ class _Part(MappedFile):
         ]
         alignment = self.fields.integer("general.alignment", 32)
         start = self.position + -self.position % alignment
-        tensors = {}
+        tensors, low_bit = {}, {}
         for name, dimensions, kind, offset in entries:
             if name in tensors or offset % alignment:
                 raise self.damaged(f"tensor {quoted(name)} is listed twice or out of place")
-            tensors[name] = self.tensor(name, self.tensor_type(name, kind), dimensions[::-1], start + offset)
+            shape = dimensions[::-1]
+            if kind in LOW_BIT_TYPES:  # placed as bytes
+                low_bit[name] = LOW_BIT_TYPES[kind], shape
+                kind, shape = TensorType.I8, LOW_BIT_TYPES[kind].stored_shape(shape)
+            tensors[name] = self.tensor(name, self.tensor_type(name, kind), shape, start + offset)
         self.check_tensors(tensors.values())
-        return tensors
+        for type_name in sorted({low.name for low, _ in low_bit.values()}):
+            log.warning("%s tensors have no kernel, so they are widened to Q4_0, with the same values", type_name)
+        return tensors | {name: low.widened(tensors[name], shape) for name, (low, shape) in low_bit.items()}
 
 
 def read_gguf(path: Path) -> Checkpoint:

@@ -129,7 +129,7 @@ def read_pytorch(path: Path) -> dict[str, Tensor]:
             f"{path} is cut short or damaged: its zip directory is missing; download it again"
         ) from None
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, NotImplementedError) as error:
-        reason = str(error) if type(error) is ValueError else quoted(error)
+        reason = str(error)[:200] if type(error) is ValueError else quoted(error)
         raise RushlightError(f"{path} is damaged or holds more than PyTorch weights: {reason}") from None
     file.check_tensors(tensors.values(), sharing=4)  # tied weights are one storage under several names
     return tensors

@@ -230,9 +230,9 @@ def window_metadata(config: Fields, slides: list[bool] | None = None) -> dict[st
 
 
 def with_defaults(checkpoint: Checkpoint, dialect: str, sampling: Mapping[str, float]) -> Checkpoint:
-    """A dialect and sampling settings for a checkpoint that brings none of its own."""
+    """Sets the dialect, and the sampling settings that the checkpoint does not bring itself."""
     defaults = {f"general.sampling.{key}": value for key, value in sampling.items()}
-    metadata = {"tokenizer.rushlight.dialect": dialect, **defaults, **checkpoint.metadata}
+    metadata = {**defaults, **checkpoint.metadata, "tokenizer.rushlight.dialect": dialect}
     if "general.sampling.penalty_repeat" in defaults.keys() - checkpoint.metadata.keys():
         metadata["rushlight.sampling.family_penalty"] = True  # mere advice, which greedy decoding leaves aside
     return Checkpoint(metadata, checkpoint.tensors, checkpoint.files)

@@ -49,7 +49,7 @@ def check_tensors(tensors: Mapping[str, Tensor], config: Config, required: Itera
 def check_types(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not _decodes(tensor.type):
-            raise RushlightError(f"tensor {quoted(name)} has type {tensor.type.name}, which is not a type for weights")
+            raise RushlightError(f"tensor {quoted(name)} has type {tensor.type.name}, which cannot be decoded")
 
 
 @cache

@@ -13,7 +13,7 @@ from rushlight.errors import RushlightError
 from tests.checkpoints import FAMILIES, answers, assert_matches, build, write_gguf
 
 SOURCE = FAMILIES / "llama" / "model.gguf"
-NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64", "Q1_0"}
+NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 
 
 def test_header_equals_the_gguf_packages(tmp_path):
@@ -21,7 +21,7 @@ def test_header_equals_the_gguf_packages(tmp_path):
     path = write_gguf(tmp_path / "any name", SOURCE, extra)
     checkpoint, reader = open_checkpoint(path), gguf.GGUFReader(path)
     fields = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
-    assert checkpoint.metadata == fields | extra
+    assert checkpoint.metadata == fields | extra | {"llama.attention.layer_norm_rms_epsilon": 1e-6}
     for tensor in reader.tensors:
         assert np.array_equal(checkpoint.tensors[tensor.name].floats(), tensor.data)
 
@@ -33,7 +33,9 @@ def test_a_vocabulary_alone_opens_but_does_not_run(test_data):
         build(path)
 
 
-@pytest.mark.parametrize("kind", list(TensorType), ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in TensorType if kind.name not in ("Q1_0", "Q2_0")], ids=lambda kind: kind.name
+)
 def test_every_tensor_type_opens(kind, tmp_path):
     values, size = gguf.GGML_QUANT_SIZES[kind]
     stored = np.random.default_rng(0).integers(0, 60, (3, 512 // values * size), np.uint8)
@@ -45,6 +47,15 @@ def test_every_tensor_type_opens(kind, tmp_path):
             build(path)
     else:
         assert np.array_equal(tensor.take([2, 0]), gguf.dequantize(stored, kind)[[2, 0]])
+
+
+@pytest.mark.parametrize(("name", "number"), [("Q1_0", 41), ("Q2_0", 42)])
+def test_types_that_the_gguf_package_cannot_decode_equal_ggml(name, number, tmp_path, caplog):
+    recorded = np.load(FAMILIES.parent / "low_bit_blocks.npz")
+    header = struct.pack("<4sIQQ", b"GGUF", 3, 1, 0) + struct.pack("<Q1sIQQIQ", 1, b"w", 2, 256, 3, number, 0)
+    (tmp_path / "m").write_bytes(header.ljust(96, b"\0") + recorded[f"{name} stored"].tobytes())
+    assert np.array_equal(open_checkpoint(tmp_path / "m").tensors["w"].floats(), recorded[f"{name} values"])
+    assert f"{name} tensors have no kernel" in caplog.text
 
 
 def with_version(version, tmp_path):

@@ -164,3 +164,13 @@ def test_a_context_beyond_the_models_own(caplog):
     assert "100 is more than the 64 tokens" in caplog.text
     with pytest.raises(RushlightError, match="100 is more than the model's 64 positions"):
         configure(open_checkpoint(FAMILIES / "gpt2"), 100)
+
+
+@pytest.mark.parametrize(
+    ("template", "dialect"), [("[gMASK]<sop>{{ messages }}", "chatglm4"), ("{{ messages }}", None)]
+)
+def test_only_glm_4_gets_its_dialect(template, dialect, tmp_path):
+    folder = copy_case("glm", tmp_path)
+    (folder / "chat_template.jinja").write_text(template)
+    for path in folder, write_gguf(tmp_path / "m", folder / "model.gguf", {"tokenizer.chat_template": template}):
+        assert open_checkpoint(path).metadata.get("tokenizer.rushlight.dialect") == dialect

@@ -51,6 +51,8 @@ class Bert(Family):
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
         """Only a cross-encoder keeps its head, which is tanh(cls(first token)) and then cls.output."""
         metadata["tokenizer.ggml.token_type_count"] = config.integer("type_vocab_size", 2, least=0)
+        if metadata.get("bert.pooling_type") == PoolingType.RANK:  # an adapter's tensors, for a cross-encoder
+            return tensors
         if not {"cls.weight", "cls.output.weight"} <= tensors.keys() or "ForToken" in str(config.get("architectures")):
             return {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
         labels, count = config.section("id2label"), tensors["cls.output.weight"].rows

@@ -57,7 +57,7 @@ class ChatGLM(Family):
 
         vocabulary = contents("tokenizer.model")
         if not vocabulary or re.match(TIKTOKEN_LINE, vocabulary):
-            return {DIALECT: "chatglm4"}
+            return {DIALECT: "chatglm4"} if vocabulary else {}
         roles = b"<|system|>" in contents("tokenization_chatglm.py") + contents("tokenizer_config.json")
         return {DIALECT: "chatglm3" if roles or "chatglm3" in config.text("_name_or_path", "").lower() else "chatglm2"}
 
@@ -74,14 +74,22 @@ class ChatGLM(Family):
         return tensors
 
     def complete(self, checkpoint: Checkpoint) -> Checkpoint:
-        metadata = checkpoint.metadata
-        if metadata.get(DIALECT) == "chatglm2" and NO_DUMMY_PREFIX in _sentencepiece(metadata):
-            metadata[DIALECT] = "codegeex2"
-        dialect = metadata.get(DIALECT, "chatglm3" if metadata.get("tokenizer.ggml.model") == "llama" else "chatglm4")
+        dialect = _dialect(Fields(checkpoint.metadata, "the model's header"))
+        checkpoint = with_prefix_computed(checkpoint)
+        if dialect is None:
+            return checkpoint
         sampling = {"temp": 0.0} if dialect == "codegeex2" else {"temp": 0.8, "top_p": 0.8, "top_k": 0}
-        return with_defaults(with_prefix_computed(checkpoint), dialect, sampling)
+        return with_defaults(checkpoint, dialect, sampling)
 
 
-def _sentencepiece(metadata: dict[str, Any]) -> bytes:
-    blob = Fields(metadata, "the model's header").section("tokenizer.files").get("tokenizer.model")
-    return blob if isinstance(blob, bytes) else b""
+def _dialect(metadata: Fields) -> str | None:
+    files = metadata.section("tokenizer.files")
+    if DIALECT in metadata:
+        coder = metadata.text(DIALECT) == "chatglm2" and NO_DUMMY_PREFIX in files.get("tokenizer.model", b"")
+        return "codegeex2" if coder else metadata.text(DIALECT)
+    if metadata.get("tokenizer.ggml.model") == "llama":
+        return "chatglm3"
+    # GLM-Edge has this architecture too, but a chat template of its own that does not open as GLM-4's does.
+    own = files.get("chat_template.jinja", files.get("tokenizer_config.json", b""))
+    template = metadata.text("tokenizer.chat_template", own.decode(errors="replace"))
+    return "chatglm4" if "[gMASK]<sop>" in template or "messages" not in template else None
