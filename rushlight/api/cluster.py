@@ -7,6 +7,7 @@ in the order that one process would.
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -47,7 +48,8 @@ class Cluster:
     def __init__(self, address: str, model: Name | None = None, *, workers: int | None = None, **options: Any) -> None:
         workers = validate(PositiveInt | None, workers, "workers")
         threads = validate(PositiveInt | None, options.get("threads"), "threads")
-        configure(open_model(model, options.get("lora")), options.get("context"))  # fails early, and downloads once
+        # Reading the header here finds a bad model early, and downloads it once for all the local workers.
+        self.config = configure(open_model(model, options.get("lora")), options.get("context"))
         self._ray = ray = _import_ray(local=address == "local")
         with ExitStack() as undo:
             if not ray.is_initialized():
@@ -70,7 +72,8 @@ class Cluster:
         self._exit.close()
 
     def embed(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Any:
-        return collect(texts, partial(self.embed_each, **settings))
+        width = validate(EmbedSettings, settings).get("dimensions") or self.config.hidden
+        return collect(texts, partial(self.embed_each, **settings), width)
 
     def embed_each(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Iterator[Embedding]:
         validate(EmbedSettings, settings)
@@ -101,13 +104,14 @@ class Cluster:
         dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks))
         dataset.context.execution_options.preserve_order = True
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
-        done = dataset.map(
-            _Worker,
-            fn_constructor_args=(work, self._options),
-            compute=ray.data.ActorPoolStrategy(size=min(self.workers, len(tasks))),
-            num_cpus=self.threads,
-            max_task_retries=RETRIES,
-        )
+        with warnings.catch_warnings(action="ignore"):  # max_task_retries is deprecated, but has no successor yet
+            done = dataset.map(
+                _Worker,
+                fn_constructor_args=(work, self._options),
+                compute=ray.data.ActorPoolStrategy(size=min(self.workers, len(tasks))),
+                num_cpus=self.threads,
+                max_task_retries=RETRIES,
+            )
         try:
             for block in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 yield from block.to_pylist()
@@ -138,6 +142,7 @@ class _Worker:
 def _import_ray(local: bool) -> ModuleType:
     """Ray reads these variables as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "info" if log.isEnabledFor(logging.INFO) else "fatal")
     if local:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps every service on loopback
     try:
@@ -150,17 +155,19 @@ def _import_ray(local: bool) -> ModuleType:
 
 
 def _connect(ray: Any, address: str, cores: int) -> None:
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    logging.getLogger("ray.data").disabled = not log.isEnabledFor(logging.INFO)
+    verbose = log.isEnabledFor(logging.INFO)
+    level = logging.INFO if verbose else logging.CRITICAL
+    logs = {"logging_level": level, "log_to_driver": verbose}
+    logging.getLogger("ray.data").setLevel(level)
     try:
         if address != "local":
-            ray.init(address, **quiet)
+            ray.init(address, **logs)
             return
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which asks the clouds'
         # metadata addresses where it is running. No option prevents that, and nothing here needs the process.
         # Finding a TPU would lead to such a request too.
         with patch.object(ray._private.node.Node, "start_api_server"):
-            ray.init("local", num_cpus=cores, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, **quiet)
+            ray.init("local", num_cpus=cores, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, **logs)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise RushlightError(f"cannot use Ray at {address!r}: {' '.join(str(error).split())[:300]}") from None
 

@@ -159,7 +159,7 @@ def in_batches(items: Iterable[T], fits: Callable[[int, int], bool], size: Calla
         raise failure
 
 
-def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iterator[Embedding]]) -> Any:
+def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iterator[Embedding]], width: int) -> Any:
     """All the vectors, in the form that `Model.embed` promises."""
     cuts, vectors = Cuts(), []
     for index, result in enumerate(numbered(embed_each([texts] if isinstance(texts, str) else texts), "input")):
@@ -168,7 +168,7 @@ def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iter
     cuts.report()
     if isinstance(texts, str):
         return vectors[0]
-    return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors, np.float32)
+    return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors, np.float32).reshape(-1, width)
 
 
 def numbered(results: Iterator[T], noun: str) -> Iterator[T]:

@@ -10,6 +10,7 @@ from rushlight.api.messages import parse_messages
 from rushlight.api.prompt import Prompt, encode_prompt, encode_text, fit
 from rushlight.api.reranking import Ranked, rerank
 from rushlight.api.results import Completion
+from rushlight.api.scoring import Method, Perplexity, Watcher, perplexity
 from rushlight.api.settings import Origin, Settings, checked, with_defaults
 from rushlight.api.stream import Stream
 from rushlight.core.checkpoint import Checkpoint
@@ -107,7 +108,8 @@ class Model:
 
         With `pooling="none"` it is a list, with an array [tokens, dimensions] for each text.
         """
-        return collect(texts, Embedder(self, settings))
+        embedder = Embedder(self, settings)
+        return collect(texts, embedder, embedder.dimensions)
 
     def embed_each(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Iterator[Embedding]:
         """Like `embed`, in flat memory and with each text's token counts. A bad text raises in its turn."""
@@ -118,6 +120,20 @@ class Model:
     ) -> list[Ranked]:
         """The documents as a cross-encoder scores them against the query, best first."""
         return rerank(self, query, documents, top, truncate)
+
+    def perplexity(
+        self,
+        text: str | Iterable[str],
+        *,
+        method: Method = "sliding",
+        window: int | None = None,
+        stride: int | None = None,
+        chunks: int | None = None,
+        against: "Model | None" = None,
+        watch: Watcher | None = None,
+    ) -> Perplexity:
+        """How well the model predicts a text, given whole or in pieces, as by an open file. See docs/perplexity.md."""
+        return perplexity(self, text, method, window, stride, chunks, against, watch)
 
     def tokenize(self, text: str, *, special: bool = True, controls: bool = False) -> list[int]:
         """The ids of a raw text. `special` adds those that the model expects around it, such as BOS."""

@@ -65,7 +65,7 @@ class VectorFile:
     def _resumed(self, fresh: Note, rereadable: bool) -> Note | None:
         """The earlier run's note, if it made the same rows that this one would. Its inputs are then used up."""
         try:
-            note = validate(Note, json.loads(self.note_path.read_bytes()))
+            note: Note | None = validate(Note, json.loads(self.note_path.read_bytes()))
         except FileNotFoundError:
             return None
         except (ValueError, RushlightError):

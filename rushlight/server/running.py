@@ -1,0 +1,61 @@
+"""Listening on a port, and stopping cleanly."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from rushlight.errors import RushlightError, log
+from rushlight.server.answers import Caller
+from rushlight.server.app import create_app
+from rushlight.server.guards import Rules
+from rushlight.server.service import Service
+
+GRACE_SECONDS = 5  # for requests under way to finish, and then again for their clients to hear that they will not
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise RushlightError(f"cannot listen on {host}, port {port}: {reason}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: a token goes out at once
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, rules: Rules) -> None:
+        self.callers: set[Caller] = set()
+        config = uvicorn.Config(
+            create_app(service, rules, self.callers),
+            log_config=None,
+            access_log=log.isEnabledFor(logging.INFO),
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_graceful_shutdown=2 * GRACE_SECONDS,
+        )
+        super().__init__(config)
+
+    def run_until_signal(self, listener: socket.socket, announce: Callable[[], None]) -> None:
+        """Returns after SIGTERM, and raises KeyboardInterrupt after Ctrl-C."""
+        own = logging.getLogger("uvicorn")
+        own.handlers, own.propagate = log.handlers, False
+        own.setLevel(log.level)
+        # When it has stopped, uvicorn passes the signal on to the handler that it found.
+        signal.signal(signal.SIGTERM, lambda number, frame: setattr(self, "should_exit", True))
+        announce()
+        self.run([listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        timer = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._dismiss_all)
+        await super().shutdown(sockets)
+        timer.cancel()
+
+    def _dismiss_all(self) -> None:
+        for caller in self.callers:
+            caller.dismiss("the server is shutting down")

@@ -1,0 +1,71 @@
+"""A real server on loopback, in a thread of this process, so that a test can also look at its models."""
+
+import json
+import threading
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+from rushlight.server.guards import Rules
+from rushlight.server.running import Server, listen
+from rushlight.server.service import Service
+from tests.conftest import STARTER
+from tests.embedders import MINILM, RERANKER
+from tests.writing import shared_model
+
+
+class Running:
+    def __init__(self, server, port, model):
+        self.server, self.port, self.model = server, port, model
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0)
+
+    def send(self, path, body=None, headers=()):
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, dict(headers))
+        return connection
+
+    def call(self, path, body=None, headers=()):
+        """The status and the parsed answer."""
+        connection = self.send(path, body, headers)
+        response = connection.getresponse()
+        answer = json.loads(response.read())
+        connection.close()
+        return response.status, answer
+
+
+@contextmanager
+def serving(models, *, api_key=None, origins=(), most_requests=64, request_tokens=4096):
+    server = Server(Service(models, request_tokens), Rules(True, api_key, origins, most_requests))
+    with listen("127.0.0.1", 0) as listener:
+        running = Running(server, listener.getsockname()[1], models["chat"])
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with running.client:
+                yield running
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def real():
+    models = {"chat": shared_model(STARTER), "embedding": shared_model(MINILM), "rerank": shared_model(RERANKER)}
+    with serving(models) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with serving({"chat": shared_model()}) as running:
+        yield running
+
+
+@pytest.fixture
+def start():
+    """Starts a server with a model or rules of the test's own."""
+    with ExitStack() as stack:
+        yield lambda model=None, **rules: stack.enter_context(serving({"chat": model or shared_model()}, **rules))
