@@ -16,12 +16,24 @@ if TYPE_CHECKING:
     from rushlight.api.conversation import Conversation
     from rushlight.api.loading import load
     from rushlight.api.model import Model
+    from rushlight.api.quantizing import quantize
     from rushlight.api.results import Completion
     from rushlight.api.stream import Stream
     from rushlight.errors import RushlightError
     from rushlight.prompts.messages import Message, ToolCall
 
-__all__ = ["Cluster", "Completion", "Conversation", "Message", "Model", "RushlightError", "Stream", "ToolCall", "load"]
+__all__ = [
+    "Cluster",
+    "Completion",
+    "Conversation",
+    "Message",
+    "Model",
+    "RushlightError",
+    "Stream",
+    "ToolCall",
+    "load",
+    "quantize",
+]
 
 _HOMES = {
     "Cluster": "api.cluster",
@@ -33,6 +45,7 @@ _HOMES = {
     "Stream": "api.stream",
     "ToolCall": "prompts.messages",
     "load": "api.loading",
+    "quantize": "api.quantizing",
 }
 
 

@@ -1,5 +1,6 @@
 """Reading the user's text, and writing files so that a failure loses nothing."""
 
+import codecs
 import io
 import os
 import secrets
@@ -13,17 +14,27 @@ import platformdirs
 from rushlight.errors import RushlightError
 
 
-def decode_text(data: bytes, source: str, encoding: str = "utf-8-sig") -> str:
-    """Bytes as text, without a byte-order mark and with every line ending as a newline."""
+def text_pieces(file: BinaryIO, source: str, encoding: str = "utf-8-sig") -> Iterator[str]:
+    """A file's text a piece at a time, without a byte-order mark and with every line ending as a newline."""
+    position = 0
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        io.TextIOWrapper(io.BytesIO(), encoding)  # refuses codecs that are not for text
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        while data := file.read(1 << 20):
+            position += len(data)
+            yield decoder.decode(data).removeprefix("\ufeff" if position == len(data) else "")
+        yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        offset = len(data) - len(error.object) + error.start
+        offset = position - len(error.object) + error.start
         raise RushlightError(
             f"{source} is not {error.encoding} text (byte {offset}); save it as UTF-8 or pass --encoding"
         ) from None
     except (LookupError, UnicodeError) as error:
         raise RushlightError(f"cannot read {source} as {encoding}: {error}") from None
+
+
+def decode_text(data: bytes, source: str, encoding: str = "utf-8-sig") -> str:
+    return "".join(text_pieces(io.BytesIO(data), source, encoding))
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig") -> str:

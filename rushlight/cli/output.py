@@ -79,15 +79,26 @@ def error(text: str) -> None:
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on stderr, if that is a terminal. Call what it yields with the work done and the total, if known."""
+def progress(description: str, *, counts: bool = True) -> Iterator[Callable[..., None]]:
+    """A bar on stderr, if that is a terminal.
+
+    Call what it yields with the work done, the total if it is known, and optionally a new description.
+    """
     if not sys.stderr.isatty():
-        yield lambda done, total: None
+        yield lambda done, total, description=None: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        TaskProgressColumn,
+        TextColumn,
+        TimeRemainingColumn,
+    )
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    amount = MofNCompleteColumn() if counts else TaskProgressColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), amount, TimeRemainingColumn()
     # Results that go to the same terminal are printed above the bar.
     with Progress(
         *columns,
@@ -97,4 +108,10 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task(printable(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+        def advance(done: int, total: int | None, description: str | None = None) -> None:
+            if bar.tasks[0].finished or done < bar.tasks[0].completed:  # a new stage, with a pace of its own
+                bar.reset(task)
+            bar.update(task, completed=done, total=total, description=description)
+
+        yield advance

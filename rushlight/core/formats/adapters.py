@@ -60,7 +60,7 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
             raise RushlightError(
                 f"{path} is for another model: this one has no {quoted(name)} of {len(b)}x{a.shape[1]}"
             )
-        if name == TABLE:
+        if name == TABLE or name.startswith("cls."):  # these are read directly, not through a backend
             tensors[name] = _merged(tensors[name], a, b)
         else:
             tensors |= {f"{name}.lora_a": Tensor.from_floats(a), f"{name}.lora_b": Tensor.from_floats(b)}
@@ -79,8 +79,17 @@ def _renamed(base: Checkpoint, name: str, tensor: Tensor) -> dict[str, Tensor]:
     raise RushlightError(f"the adapter is for another model: {errors[0]}")
 
 
+def merged(checkpoint: Checkpoint) -> Checkpoint:
+    """The model with its LoRA factors added into their matrices, as a file holds it."""
+    tensors = dict(checkpoint.tensors)
+    for name in [name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")]:
+        a, b = (tensors.pop(f"{name}.lora_{factor}").floats() for factor in "ab")
+        tensors[name] = _merged(tensors[name], a, b)
+    return replace(checkpoint, tensors=tensors)
+
+
 def _merged(table: Tensor, a: Floats, b: Floats) -> Tensor:
-    """The token table is looked up rather than multiplied, so its adapter is added to the rows as they are read."""
+    """Adds the adapter to the rows as they are read."""
 
     def read(start: int, stop: int) -> Bytes:
         return (table.decode(table.read(start, stop)) + b[start:stop] @ a).view(np.uint8)

@@ -1,0 +1,65 @@
+"""From a user's text to the windows of ids that calibration learns from and is judged on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.api.prompt import check_text
+from rushlight.core.config import Config
+from rushlight.core.quant.layerwise import Sample
+from rushlight.errors import RushlightError, log
+from rushlight.tokenizers.protocol import Tokenizer
+
+WINDOW, PROBE_WINDOW = 512, 128
+HELD_OUT_WINDOWS, PROBE_WINDOWS, TRIAL_WINDOWS = 4, 6, 8
+MOST_WINDOWS = 64
+STREAM_BYTES = 3 << 30  # what the widest step's results may take, by default
+LEAST_TOKENS = 256
+EXCERPTS, EXCERPT_CHARACTERS = 256, 8192  # as much of a long text as is tokenized
+
+
+@dataclass(frozen=True)
+class Samples:
+    learning: Sample
+    trial: Sample  # for trying types, which needs less
+    probing: Sample  # for measuring sensitivity
+    held_out: Sample
+
+
+def builtin_text() -> str:
+    """The Python language reference, which every Python carries: English prose and code."""
+    from pydoc_data.topics import topics
+
+    return "\n\n".join(dict.fromkeys(topics.values()))
+
+
+def default_windows(config: Config) -> int:
+    widest = max(2 * config.ffn, 3 * config.hidden)
+    return max(8, min(MOST_WINDOWS, STREAM_BYTES // (2 * WINDOW * widest * 4)))
+
+
+def samples_from(text: str, tokenizer: Tokenizer, config: Config, windows: int) -> Samples:
+    """Windows are spread evenly over the text, but for its last eighth, which is held out."""
+    step = max(EXCERPT_CHARACTERS, len(text) // EXCERPTS)
+    excerpts = (text[start : start + EXCERPT_CHARACTERS] for start in range(0, len(text), step))
+    ids = [token for excerpt in excerpts for token in tokenizer.encode(check_text(excerpt))]
+    if len(ids) < LEAST_TOKENS:
+        raise RushlightError(f"the calibration text has {len(ids)} tokens, and needs at least {LEAST_TOKENS}")
+    learning, held_out = ids[: len(ids) * 7 // 8], ids[len(ids) * 7 // 8 :]
+    if len(learning) < 4 * config.ffn:
+        log.warning("the calibration text has only %d tokens; %d or more would do better", len(ids), windows * WINDOW)
+    prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids if config.mask != "causal" else ())
+
+    def sample(source: list[int], count: int, length: int) -> Sample:
+        room = min(min(length, config.context) - len(prefix) - len(suffix), len(source))
+        starts = np.linspace(0, len(source) - room, min(count, len(source) // room), dtype=int).tolist()
+        cut = room // 4 if config.mask == "prompt" else room  # such a model's suffix ends its prompt
+        framed = [prefix + source[at : at + cut] + suffix + source[at + cut : at + room] for at in starts]
+        return Sample(framed, len(prefix) + cut + len(suffix) if config.mask == "prompt" else 0)
+
+    return Samples(
+        sample(learning, windows, WINDOW),
+        sample(learning, min(windows, TRIAL_WINDOWS), WINDOW),
+        sample(learning[len(learning) // 16 : -len(learning) // 16], PROBE_WINDOWS, PROBE_WINDOW),
+        sample(held_out, HELD_OUT_WINDOWS, WINDOW),
+    )

@@ -1,0 +1,130 @@
+"""The steps from groups of weights to packed blocks. A group's weights are `scale * level + offset`.
+
+A type with small blocks stores each group's scale and offset as halves. One with super-blocks stores them as small
+multiples of two units that the groups of a block share.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from rushlight.core.blocks import BlockFormat, width
+from rushlight.core.quant import kernels
+from rushlight.core.quant.workers import run_kernel
+from rushlight.core.tensor import Bytes, Floats
+
+HALF_MAX = 65504.0
+
+Pair = tuple[Floats, Floats]  # scales and offsets, or their two units
+
+
+def _half(x: Floats) -> Floats:
+    return x.clip(-HALF_MAX, HALF_MAX).astype(np.float16).astype(np.float32)
+
+
+def _multiples(x: Floats, unit: Floats) -> Floats:
+    multiples: Floats = np.rint(x / np.where(unit == 0, 1, unit))
+    return multiples
+
+
+@cache
+def guesses(block: BlockFormat, tries: int) -> Floats:
+    """[tries, 2]: where a group's extremes might best land among the levels, as `kernels.fit` reads it."""
+    levels = kernels.levels(block)
+    low, high = levels[0], levels[-1]
+    if block.m_at is not None:
+        beyond = np.linspace(-0.35, 0.65, round(tries**0.5))
+        return np.array([(low - under, high + over) for under in beyond for over in beyond], np.float32)
+    inside, outside = (14.0, 22.0) if block.table else (min(len(levels) / 12, 5), 1.0)  # in steps of the levels
+    to_high = tries // 3  # there is one level fewer on that side
+    landings = np.r_[
+        np.linspace(low + inside, low - outside, tries - to_high),
+        np.linspace(high - inside / 2, high + outside, to_high),
+    ]
+    return np.column_stack([landings, landings]).astype(np.float32)
+
+
+def guessed(block: BlockFormat, groups: Floats, tries: int) -> Pair:
+    """The scales and offsets, [tries, groups], that those guesses stand for."""
+    lands_low, lands_high = guesses(block, tries).T[:, :, None]
+    low, high = groups.min(axis=1), groups.max(axis=1)
+    if block.m_at is None:
+        scales = np.where(high > -low, high, low) / lands_low
+        return scales, np.zeros_like(scales)
+    low = low if block.m_sign > 0 else np.minimum(low, 0)
+    scales = (high - low) / (lands_high - lands_low)
+    return scales, low - scales * lands_low
+
+
+def fitted(block: BlockFormat, groups: Floats, importance: Floats) -> Pair:
+    """Each group's best scale and offset, as real numbers. `importance` has one value for each column."""
+    scales, offsets = np.empty((2, len(groups)), np.float32)
+    tried, period = guesses(block, 25), len(importance) // block.group
+    run_kernel(
+        kernels.fit, len(groups), groups, importance, period, tried, len(tried), scales, offsets, kind=block.type
+    )
+    return scales, offsets
+
+
+def units_for(block: BlockFormat, scales: Floats, offsets: Floats) -> Pair:
+    """Each group's units: those with which the largest scale and offset of its super-block can just be stored."""
+    per_block = block.size // block.group
+
+    def unit(values: Floats, most: int) -> Floats:
+        low, high = values.reshape(-1, per_block).min(axis=1), values.reshape(-1, per_block).max(axis=1)
+        return _half(np.where(high > -low, high, low) / most).repeat(per_block)
+
+    top = 2 ** width(block.scales) - 1
+    return unit(scales, -block.scale_zero or top), unit(offsets, top)
+
+
+def storable(block: BlockFormat, scales: Floats, offsets: Floats, units: Pair | None) -> Pair:
+    if units is None:
+        return _half(scales), offsets if block.m_at is None else _half(offsets)
+    (d, m), top = units, 2 ** width(block.scales) - 1
+    scales = _multiples(scales, d).clip(-block.scale_zero, top - block.scale_zero) * d
+    return scales, offsets if block.m_at is None else _multiples(offsets, m).clip(0, top) * m
+
+
+def neighbours(block: BlockFormat, scales: Floats, offsets: Floats, units: Pair | None) -> Pair:
+    """The storable scales and offsets, [tries, groups], around the given ones."""
+    if units is None:
+        return storable(block, scales[None], offsets[None], None)
+    moves = itertools.product((0, -1, 1), (0, -1, 1) if block.minima else (0,))
+    scale_moves, offset_moves = np.array(list(moves), np.float32).T[:, :, None]
+    return storable(block, scales + scale_moves * units[0], offsets + offset_moves * units[1], units)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    codes: Bytes  # [groups, weights in a group]
+    scales: Floats
+    offsets: Floats
+
+    def values(self, block: BlockFormat) -> Floats:
+        levels = np.array(block.table or np.arange(256) - block.zero, np.float32)
+        return levels[self.codes] * self.scales[:, None] + self.offsets[:, None]
+
+
+def rounded(block: BlockFormat, groups: Floats, importance: Floats, tries: Pair, feedback: Floats | None) -> Rounded:
+    """Each group under the best of its storable `tries`, which are overwritten."""
+    scales, offsets = map(np.ascontiguousarray, tries)
+    codes, period = np.empty(groups.shape, np.uint8), len(importance) // block.group
+    arguments = groups, importance, period, 0 if feedback is None else feedback, scales, offsets, len(scales), codes
+    run_kernel(kernels.choose, len(groups), *arguments, kind=block.type, fed_back=feedback is not None)
+    return Rounded(codes, scales[0], offsets[0])
+
+
+def packed(block: BlockFormat, groups: Rounded, units: Pair | None) -> Bytes:
+    """[blocks, bytes of a block]."""
+    per_block, d, m = block.size // block.group, groups.scales, groups.offsets
+    scales = minima = np.empty(0, np.uint8)
+    if units is not None:
+        scales = (_multiples(groups.scales, units[0]) + block.scale_zero).astype(np.uint8)
+        minima = _multiples(groups.offsets, units[1]).astype(np.uint8)
+        d, m = (unit[::per_block].copy() for unit in units)
+    blocks = np.zeros((len(d), block.nbytes), np.uint8)
+    run_kernel(kernels.pack, len(blocks), groups.codes, scales, minima, d, m, blocks, kind=block.type)
+    return blocks
