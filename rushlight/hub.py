@@ -18,6 +18,7 @@ WEIGHT_SUFFIXES = (".gguf", ".bin", ".safetensors")
 DEFAULT_TAG = "Q4_K_M"
 SETTINGS = re.compile(
     r"(generation_|sentence_bert_|\w+_Pooling/)?config\.json|modules\.json|config_sentence_transformers\.json"
+    r"|tokenization_chatglm\.py"  # searched as text, to tell ChatGLM3 from ChatGLM2
 )
 
 
@@ -38,7 +39,7 @@ def needed_files(listing: Collection[str], repository: str, tag: str | None) -> 
     if tag is None:
         for weights in WEIGHT_FILES:
             stem, suffix = weights.split(".")
-            sharded = re.compile(rf"{stem}-\d+-of-\d+\.{suffix}|{stem}\.{suffix}\.index\.json")
+            sharded = re.compile(rf"{stem}(\.{suffix})?-\d+-of-\d+\.{suffix}|{stem}\.{suffix}\.index\.json")
             if chosen := [weights] if weights in listing else [name for name in listing if sharded.fullmatch(name)]:
                 return sorted(name for name in listing if name in TOKENIZER_FILES or SETTINGS.fullmatch(name)) + chosen
 

@@ -35,10 +35,10 @@ RowOrders = dict[str, Ints | None]
 class Header(Fields):
     """A checkpoint's `{architecture}.*` keys, without that prefix."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any] | None = None) -> None:
         prefix = f"{checkpoint.metadata['general.architecture']}."
         own = {key.removeprefix(prefix): value for key, value in checkpoint.metadata.items() if key.startswith(prefix)}
-        super().__init__(own, "the model's header")
+        super().__init__({**(defaults or {}), **own}, "the model's header")
         self.tensors = checkpoint.tensors
         self.layers = self.integer("block_count", most=MAX_LAYERS)
         self.hidden = self.integer("embedding_length")
@@ -77,6 +77,7 @@ class Family:
     centred_norm = False
     adjacent_pairs = False  # rotary turns dimensions (2i, 2i + 1) of a head, rather than (i, i + half)
     window_period = 0  # every layer but each nth has the sliding window; 0 is every layer
+    header_defaults: Mapping[str, Any] = {}  # for keys that early GGUF files lack
     required: tuple[str, ...] = ()  # modules of each block that the transformer would otherwise take as optional
 
     aliases: Mapping[str, str] = {}  # the family's own config keys, and the usual names for them

@@ -1,10 +1,12 @@
 """LoRA adapters against peft, whose answers tests/oracles/tiny_families.py records."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.errors import RushlightError
-from tests.checkpoints import FAMILIES, answers, assert_matches, build, copy_case
+from tests.checkpoints import FAMILIES, answers, assert_matches, build, copy_case, edit_tensors
 
 
 @pytest.mark.parametrize("base_file", [".", "model.gguf"])
@@ -47,3 +49,15 @@ def test_other_kinds_of_adapter_are_refused(change, tmp_path):
 def test_an_adapter_given_as_the_model(file):
     with pytest.raises(RushlightError, match="pass it to --lora"):
         build(FAMILIES / "llama+all" / file)
+
+
+def test_an_adapter_reaches_a_cross_encoders_head(tmp_path):
+    base, adapter, ones = copy_case("bert", tmp_path), copy_case("llama+all", tmp_path), np.ones((1, 32), np.float32)
+    edit_tensors(base, lambda tensors: tensors | {"classifier.weight": ones})
+    pooler = "base_model.model.bert.pooler.dense"
+    trained = {f"{pooler}.lora_A.weight": ones, f"{pooler}.lora_B.weight": ones.reshape(32, 1)}
+    save_file(trained | {"base_model.model.classifier.weight": 2 * ones}, adapter / "adapter_model.safetensors")
+    before = open_checkpoint(base)
+    after = with_adapter(before, adapter).tensors
+    assert np.array_equal(after["cls.weight"].floats(), before.tensors["cls.weight"].floats() + 6)  # alpha 6, rank 1
+    assert np.array_equal(after["cls.output.weight"].floats(), 2 * ones)

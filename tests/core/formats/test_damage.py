@@ -21,7 +21,7 @@ import pytest
 import rushlight
 from rushlight.api.description import describe
 from rushlight.core.formats import open_checkpoint, with_adapter
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, log
 from tests.checkpoints import BINS, FAMILIES, answers, write_gguf
 
 KINDS = {
@@ -167,6 +167,20 @@ def test_seeded_damage(kind, tmp_path):
     assert any(refused)
 
 
+@pytest.mark.parametrize(
+    "instructions",
+    [
+        b"Nr\xff\xff\xff\x7f",  # a memo slot that Python's unpickler would allocate gigabytes to reach
+        b"})" + b"\x85" * 200_000 + b"Ns",  # a key nested deeply enough that hashing it overflows the stack
+        b"\x8e" + struct.pack("<Q", 2**40),  # a terabyte of bytes
+    ],
+    ids=["memo", "nesting", "length"],
+)
+def test_pickles_that_would_bring_down_pythons_own_unpickler(instructions, tmp_path):
+    with pytest.raises(RushlightError, match="holds more than PyTorch weights"):
+        open_checkpoint(stand_in(Path("pytorch_model.bin"), b"\x80\x02" + instructions + b".", tmp_path))
+
+
 WHOLE = [FAMILIES / "llama" / "model.gguf", FAMILIES / "llama" / "model.safetensors", BINS / "chatglm3-q4_0.bin"]
 
 
@@ -219,6 +233,7 @@ def test_a_bin_cut_between_two_records(file, record, tmp_path):
 
 
 if __name__ == "__main__":
+    log.disabled = True
     deadline = time.monotonic() + float(sys.argv[1])
     for seed in itertools.count(int(sys.argv[2]) if sys.argv[2:] else 0):
         if time.monotonic() > deadline:

@@ -174,3 +174,11 @@ def test_only_glm_4_gets_its_dialect(template, dialect, tmp_path):
     (folder / "chat_template.jinja").write_text(template)
     for path in folder, write_gguf(tmp_path / "m", folder / "model.gguf", {"tokenizer.chat_template": template}):
         assert open_checkpoint(path).metadata.get("tokenizer.rushlight.dialect") == dialect
+
+
+def test_an_early_gemma_2_file_gets_the_published_caps_and_window():
+    checkpoint = open_checkpoint(FAMILIES / "gemma2" / "model.gguf")
+    for key in "attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window":
+        del checkpoint.metadata[f"gemma2.{key}"]
+    config = configure(checkpoint)
+    assert (config.attention_cap, config.logit_cap, config.windows) == (50, 30, (4096, 0))

@@ -80,7 +80,7 @@ def configure(checkpoint: Checkpoint, context: int | None = None) -> Config:
     if context is not None and context < 1:
         raise RushlightError(f"the context must be at least 1 token, not {context}")
     check_types(checkpoint.tensors)
-    header = Header(checkpoint)
+    header = Header(checkpoint, family.header_defaults)
     config = replace(family.configure(header, context), headless=bool(checkpoint.metadata.get("rushlight.headless")))
     check_tensors(checkpoint.tensors, config, family.required)
     if config.mask == "full" and any(config.windows):

@@ -28,6 +28,7 @@ class Gemma2(Family):
     activation = "gelu_tanh"
     window_period = 2
     layers_of_27b = 46
+    header_defaults = {"attention.sliding_window": 4096, CAPS[0]: 50.0, CAPS[1]: 30.0}
     required: tuple[str, ...] = ("post_attention_norm", "post_ffw_norm")
     aliases = {"hidden_activation": "hidden_act"}
     defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 8192, CAPS[0]: 50.0, CAPS[1]: 30.0}
@@ -65,6 +66,7 @@ class Gemma3(Gemma2):
     model_types = ("gemma3", "gemma3_text")
     window_period = 6
     layers_of_27b = 62
+    header_defaults = {}
     required = (*Gemma2.required, "attn_q_norm", "attn_k_norm")
     defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6}
     assumed = {"attn_logit_softcapping": None}
