@@ -3,6 +3,7 @@
 A command's module imports NumPy and the API inside that function, so that help and completion stay quick.
 """
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -23,6 +24,9 @@ COMMANDS = (
 
 def main() -> NoReturn:
     """Exits with 0 when done, 1 for bad input or a failure, 2 for bad usage and 130 when interrupted."""
+    # Start-up makes many objects that all stay, and searching them for garbage would cost a tenth of a short run.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
     try:
         from rushlight.cli.app import run
 
@@ -33,4 +37,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:  # already dealt with; Python must not try again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # nor is it worth doing on the way out
     sys.exit(status)

@@ -103,6 +103,10 @@ def generate(
     if input_embeddings is not None:
         request = [_read_rows(input_embeddings), *([request] if request else [])]
 
+    if not settings.get("raw"):
+        from rushlight.prompts import sandbox
+
+        sandbox.start()  # it gets ready for the template while the model loads
     loaded = load_writer(model.arguments() | writer.arguments())
     with loaded.stream(request, **settings) as stream:
         try:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from shutil import get_terminal_size
+from textwrap import TextWrapper
 from typing import Any
 
 from rushlight.errors import log
@@ -71,6 +73,10 @@ def aside(text: str) -> None:
 
 
 def notice(text: str) -> None:
+    """On a terminal it is wrapped at spaces. A long name stays in one piece, so that it can be copied."""
+    if sys.stderr.isatty():
+        wrapper = TextWrapper(get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)
+        text = "\n".join(map(wrapper.fill, text.split("\n")))
     aside(text + "\n")
 
 

@@ -200,7 +200,7 @@ def test_editing(home, tmp_path):
     terminal.type("/sta\t", then="> /stats")
     terminal.type(f"\x15/read {tmp_path}/ed\t", then="r")
     terminal.until(lambda: terminal.text.replace("\n", "").endswith("/editor"))
-    terminal.type("\x03", then="es.\n>")
+    terminal.type("\x03", then="leaves.\n>")
     terminal.leave()
     assert said(chats(home)[0]) == ["你好", "first\n\n/exit", "/clear", "a\nb\nc", "你好 and more"]
     assert (home / "history").stat().st_mode & 0o077 == 0

@@ -81,7 +81,7 @@ class Session:
     def answer(self, turn: AbstractContextManager[Stream]) -> None:
         before = self.chat.messages
         with turn as stream, _on_interrupt(stream.cancel):
-            if self.console:
+            if self.console and not self.chat.settings.get("raw"):  # a base model's text is not Markdown
                 Display(self.console).show(stream.chunks(), lambda: self._progress(stream))
             else:
                 replies.write_text(stream.chunks())
