@@ -66,8 +66,11 @@ class Ops(Protocol):
 
     def new_cache(self, shape: CacheShape) -> Cache: ...
 
-    def compile(self, function: Callable[..., Rows]) -> Program:
-        """`function` takes one `Rows` for each input array of the program."""
+    def compile(self, function: Callable[..., Rows], *, fine: bool = False) -> Program:
+        """`function` takes one `Rows` for each input array of the program.
+
+        A backend may round the inputs of a product with quantized weights to 8 bits. In a fine program it keeps more.
+        """
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
         """x @ matrix.T + bias."""

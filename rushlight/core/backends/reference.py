@@ -25,7 +25,7 @@ def _erf(x: Floats) -> Floats:
 
 ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
-    "gelu": lambda x: x / 2 * (1 + _erf(x / np.float32(math.sqrt(2)))),
+    "gelu": lambda x: x / 2 * (1 + _erf(x * 0.5**0.5)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
 }
 
@@ -71,7 +71,7 @@ class ReferenceOps:
         page = (shape.layers, PAGE_SLOTS, 2, shape.kv_heads, shape.head_bytes)
         return Cache(lambda: np.zeros(page, np.uint8))
 
-    def compile(self, function: Callable[..., Floats]) -> Program:
+    def compile(self, function: Callable[..., Floats], *, fine: bool = False) -> Program:
         def program(spans: Sequence[Span], *inputs: Floats) -> Floats:
             self.spans = spans
             with np.errstate(all="ignore"):  # non-finite results are reported where they are used

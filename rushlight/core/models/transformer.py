@@ -56,6 +56,7 @@ class Transformer:
         self.output_norm = weights.norm("output_norm", config.hidden, required=config.residual != "post")
         self.turns = {rotary: Turns(rotary, config.head_dim) for rotary in config.rotaries if rotary}
         self._hidden_program, self._logits_program = ops.compile(self._hidden), ops.compile(self._logits)
+        self._fine_program = ops.compile(self._hidden, fine=True)
         self._start = self._cache_with_prefix()
 
     def _hidden(self, x: Rows, *turns: Rows) -> Rows:
@@ -82,9 +83,9 @@ class Transformer:
         """[outputs of all feeds, vocabulary]."""
         return self._run(self._logits_program, feeds)
 
-    def hidden(self, feeds: Sequence[Feed]) -> Floats:
-        """[outputs of all feeds, hidden], after the final norm."""
-        return self._run(self._hidden_program, feeds)
+    def hidden(self, feeds: Sequence[Feed], *, fine: bool = False) -> Floats:
+        """[outputs of all feeds, hidden], after the final norm. `Ops.compile` explains `fine`."""
+        return self._run(self._fine_program if fine else self._hidden_program, feeds)
 
     def new_cache(self) -> Cache:
         return self._start.fork(self.prefix_slots)

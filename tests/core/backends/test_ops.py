@@ -166,3 +166,11 @@ def test_attention_in_both_directions(native):
 def test_table_rows_equal_the_gguf_package_s(native, kind):
     tensor = random_tensor(kind, 9, 512 if kind in FORMATS else 45)
     assert np.array_equal(native.table(tensor)([8, 0, 3]), gguf.dequantize(tensor.read(0, 9), kind)[[8, 0, 3]])
+
+
+def test_a_fine_program_keeps_what_eight_bit_inputs_lose(native):
+    tensor, x = random_tensor(TensorType.Q8_0, 40, 512), normal(3, 512)
+    x[:, ::32] *= 50
+    program = native.compile(product(tensor, bias=normal(40))(native), fine=True)
+    got, want = program([Span(native.new_cache(CacheShape(1, 1, 1)), 3, 0)], x), x @ tensor.floats().T + normal(40)
+    np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())

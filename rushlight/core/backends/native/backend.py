@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -43,6 +44,7 @@ class NativeOps:
         self.sampler = cache(partial(Sampler, self.compiler))
         self.profile: Counter[str] | None = None
         self.batch: Batch
+        self.fine = False
 
     def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
         return self.loader.load(tensors, bias)
@@ -59,9 +61,9 @@ class NativeOps:
     def new_cache(self, shape: CacheShape) -> Cache:
         return Cache(partial(allocate, PAGE_SLOTS * shape.slot_bytes))
 
-    def compile(self, function: Callable[..., Rows]) -> Program:
+    def compile(self, function: Callable[..., Rows], *, fine: bool = False) -> Program:
         def record(batch: Batch) -> Rows:
-            self.batch = batch
+            self.batch, self.fine = batch, fine
             return function(*batch.inputs)
 
         return NativeProgram(self.pool, record, lambda: self.profile)
@@ -70,6 +72,15 @@ class NativeOps:
         self.batch.by_row(source.__name__, extent, self.compiler.kernel(source, **constants), *arguments)
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        out = self._product(x, matrix)
+        if not (self.fine and all(part.layout.quantized for part in matrix.parts)):
+            return out
+        lost = Rows.new(x.extent, x.width)
+        self._by_row(matmul.rounding_error, x.extent, x, lost, columns=x.width)
+        unbiased = [replace(part, bias=np.zeros_like(part.bias)) for part in matrix.parts]
+        return self.add(out, self._product(lost, replace(matrix, parts=unbiased)))
+
+    def _product(self, x: Rows, matrix: Matrix) -> Rows:
         _require(x.width == matrix.inputs, "linear")
         encoded: dict[InputFormat, Rows] = {}
         for form in dict.fromkeys(part.layout.inputs for part in matrix.parts):

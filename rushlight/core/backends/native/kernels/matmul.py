@@ -52,6 +52,14 @@ def encode_inputs(row: Value, x: Table, out: Table, *, columns: int, form: Input
             run[form.value_words + 1 + group] = word
 
 
+def rounding_error(row: Value, x: Table, out: Table, *, columns: int) -> None:
+    """What `encode_inputs` loses of a row when it makes bytes."""
+    for at in runs(columns, RUN):
+        values = x[row][at]
+        scale = largest_magnitude(values.padded(RUN)) * (1 / 127)
+        out[row][at] = values - nearest(values * (1 / maximum(scale, 1e-20))).to(F32) * scale
+
+
 def matmul(
     item: Value,
     groups: WordsAt,  # for each group: its expert, its first token and the one after its last
