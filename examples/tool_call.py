@@ -10,7 +10,7 @@ WEATHER = {
     "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
 }
 # The starter model is too small to choose a tool by itself, so a pattern holds it to a call.
-# With a model that was trained for tools, leave out the template and the pattern.
+# With a model that was trained for tools, leave out the template and the patterns.
 CALL = r'<tool_call>\{"name": "weather", "arguments": \{"city": "[A-Z][a-z]{2,12}"\}\}</tool_call>'
 
 chat = rushlight.Conversation(rushlight.load(template="chatml"), tools=[WEATHER], regex=CALL, temp=0, max_tokens=50)
@@ -20,5 +20,5 @@ for call in chat.pending_calls:
     print(f"{call.name}({call.arguments})")
     results.append(f"It is sunny in {json.loads(call.arguments)['city']}.")
 
-chat.set(regex=None, max_tokens=20)
+chat.set(regex=r"[A-Z][^<\n]*", max_tokens=20)  # and now to a plain sentence
 print(chat.send(*results).text)

@@ -1,6 +1,7 @@
 """Reading the user's text, and writing files so that a failure loses nothing."""
 
 import codecs
+import glob
 import io
 import os
 import secrets
@@ -60,6 +61,12 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def remove_leftovers(path: Path) -> None:
+    """Deletes what killed processes left while `replacing` this file. Only for a file that has one writer."""
+    for temporary in path.parent.glob(f".{glob.escape(path.name[:100])}.????????.part"):
+        temporary.unlink(missing_ok=True)
 
 
 def cache_folder() -> Path:

@@ -24,7 +24,7 @@ def rules(model: "Model", settings: Mapping[str, Any]) -> list[Stage]:
         biases |= dict.fromkeys(tokenizer.end_ids, -math.inf)
     stages: list[Stage] = [LogitBias(biases)] if biases else []
     if kinds := [kind for kind in CONSTRAINTS if kind in settings]:
-        if len(rivals := kinds + ["ignore_eos"] * settings.get("ignore_eos", False)) > 1:
+        if len(rivals := kinds + [name for name in ("ignore_eos", "thinking") if settings.get(name)]) > 1:
             raise RushlightError(f"{rivals[0]} and {rivals[1]} cannot be used together")
         from rushlight.api.constraints import Constraint
 
@@ -71,7 +71,7 @@ def _token(model: "Model", name: object) -> int:
 def _spelled(tokenizer: Tokenizer, text: str) -> int:
     if (control := tokenizer.control_id(text)) is not None:
         return control
-    data = text.encode(errors="replace")
+    data = text.encode(errors="surrogatepass")
     # From the top, since SentencePiece's byte tokens come first and repeat the one-letter pieces.
     for token in reversed(range(tokenizer.size)):
         if data and tokenizer.token_bytes(token) == data:

@@ -93,7 +93,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise self._failure(self.matcher.get_error())
+            raise self._failure(self.matcher.get_error().replace("NoExtensionBias", "no text can match it"))
 
     def _failure(self, reason: str) -> RushlightError:
         """llguidance goes on to quote the source, with a caret under the fault."""

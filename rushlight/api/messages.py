@@ -36,7 +36,7 @@ def _call(call: object) -> object:
 
 def _fields(message: object) -> object:
     if not isinstance(message, Mapping):
-        return message
+        return vars(message) if isinstance(message, Message) else message
     role, calls = str(message.get("role")).strip().lower(), message.get("tool_calls") or []
     if "role" not in message or ("content" not in message and not calls):
         raise ValueError('should have a "role" and a "content"')

@@ -81,6 +81,8 @@ class Model:
 
         A mapping holds a "prompt" or "messages", and any settings of its own. A bad item raises in its turn.
         """
+        if isinstance(prompts, str | Mapping):
+            raise RushlightError("a batch is a list of prompts, not one")
         under_way: deque[Stream] = deque()
         try:
             failure = None

@@ -19,7 +19,7 @@ from rushlight.core.cache import PAGE_SLOTS
 from rushlight.core.generation.reuse import Prefix
 from rushlight.core.machine import require_memory
 from rushlight.errors import RushlightError, log
-from rushlight.files import cache_folder, replacing
+from rushlight.files import cache_folder, remove_leftovers, replacing
 
 if TYPE_CHECKING:
     from rushlight.api.model import Model
@@ -40,6 +40,7 @@ def save_cache(model: "Model", ids: Sequence[int], chat: Path) -> None:
     if not known or cache.nbytes > FOLDER_BYTES:
         return
     path, checksum = cache_path(chat), 0
+    remove_leftovers(path)
     _make_room(private_folder(path.parent), cache.nbytes, path)
     with replacing(path, private=True) as file:
         head = HEADER.pack(MAGIC, _identity(model), len(known)) + np.array(known, "<i4").tobytes()
@@ -92,7 +93,6 @@ def _identity(model: "Model") -> bytes:
 
 
 def _make_room(folder: Path, needed: int, replaced: Path) -> None:
-    """What a killed process left half-written ages out like the rest."""
     others = [(entry.stat(), Path(entry)) for entry in os.scandir(folder) if entry.name != replaced.name]
     for status, path in sorted(others, key=lambda other: -other[0].st_mtime_ns):
         needed += status.st_size

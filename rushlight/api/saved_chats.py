@@ -16,7 +16,7 @@ from rushlight.api.messages import Messages, message_data
 from rushlight.api.settings import Origin, checked
 from rushlight.api.validation import parse_json, validate
 from rushlight.errors import RushlightError
-from rushlight.files import read_text, replacing
+from rushlight.files import read_text, remove_leftovers, replacing
 
 FORMAT, VERSION = "rushlight-chat", 1
 LARGEST_CHAT = 64 << 20
@@ -79,6 +79,7 @@ def write_chat(path: Path, chat: SavedChat) -> None:
         raise RushlightError(f"cannot write {path}: a saved chat holds up to {LARGEST_CHAT >> 20} MiB")
     with replacing(path.resolve(), private=True) as file:
         file.write(content + b"\n")
+    remove_leftovers(path.resolve())
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:

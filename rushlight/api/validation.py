@@ -21,7 +21,8 @@ def validate(kind: Any, value: object, what: str = "") -> Any:
         fault = error.errors()[0]
     place = ".".join(str(part) for part in ((what,) if what else ()) + fault["loc"])
     if fault["type"] == "extra_forbidden":
-        near = get_close_matches(str(fault["loc"][-1]).lower(), getattr(kind, "__annotations__", ()), n=1, cutoff=0.5)
+        key, known = str(fault["loc"][-1]).lower(), list(getattr(kind, "__annotations__", ()))
+        near = get_close_matches(key, known, n=1) or list(filter(key.startswith, known))[:1]
         raise RushlightError(f"unknown key {place!r}" + "".join(f"; did you mean {name!r}?" for name in near))
     if fault["type"] == "missing":
         raise RushlightError(f"{place} is missing")

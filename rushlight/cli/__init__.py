@@ -25,7 +25,7 @@ COMMANDS = (
 def main() -> NoReturn:
     """Exits with 0 when done, 1 for bad input or a failure, 2 for bad usage and 130 when interrupted."""
     # Start-up makes many objects that all stay, and searching them for garbage would cost a tenth of a short run.
-    gc.set_threshold(100_000)
+    gc.set_threshold(20_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
     try:
         from rushlight.cli.app import run

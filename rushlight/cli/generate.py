@@ -144,6 +144,8 @@ def _read_batch(path: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
     for number, line in enumerate(read_input(path, encoding).split("\n"), start=1):
         if line.strip():
             place = f"{source_name(path)}, line {number}"
+            if line.lstrip().startswith("["):
+                raise RushlightError(f"{place} opens a JSON list, but a batch has one object a line (JSON Lines)")
             requests[number] = request = parse_json(line, place)
             try:
                 split_request(request if isinstance(request, dict) else {})

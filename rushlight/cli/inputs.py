@@ -35,7 +35,9 @@ def read_input(path: Path, encoding: str | None = None, limit: int = LARGEST_FIL
 def read_json(path: Path, encoding: str | None = None) -> Any:
     from rushlight.api.validation import parse_json
 
-    return parse_json(read_input(path, encoding), source_name(path))
+    if (data := parse_json(read_input(path, encoding), source_name(path))) is None:
+        raise RushlightError(f"{source_name(path)} holds only null")  # which would pass for an option not given
+    return data
 
 
 def piped_input(missing: str) -> Path:

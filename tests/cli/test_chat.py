@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import time
 
@@ -15,6 +16,7 @@ from rushlight.api.results import Chunk
 from rushlight.cli.screen import display
 from rushlight.cli.screen.markdown import Markdown, render
 from rushlight.core.models.transformer import Transformer
+from rushlight.errors import log
 from tests.checkpoints import BINS
 from tests.writing import COMMAND, HERMES_TEMPLATE, TINY, command, process, saying
 
@@ -112,6 +114,17 @@ def test_two_sessions_on_one_file_and_a_kill_lose_no_turn(home, tmp_path):
         child.kill()
     assert said(json.loads(path.read_text())) == ["one", "other"]
     assert said(chats(home)[0]) == ["one", "two"]
+
+
+def test_a_kill_in_the_middle_of_a_save_keeps_the_last_whole_file(tmp_path):
+    options = (*OK, "--conversation", path := tmp_path / "chat.json")
+    piped("one", options=options)
+    before = path.read_bytes()
+    dying = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); from rushlight.cli import main; main()"
+    killed = subprocess.run([sys.executable, "-c", dying, "chat", "-m", TINY, *options], input=b"two\n")
+    assert (killed.returncode, path.read_bytes(), len(list(tmp_path.iterdir()))) == (-9, before, 2)
+    piped("three", options=options)
+    assert said(json.loads(path.read_text())) == ["one", "three"] and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_full_disk_keeps_the_last_whole_file_and_the_chat(tmp_path):
@@ -280,6 +293,18 @@ def test_a_streamed_reply_taller_than_the_screen_ends_up_as_if_printed_once(colu
     assert [line for line in shown if line] == ["Let me see.", *filter(None, render(console, Markdown(TALL)))]
     assert "\x1b[2J" not in console.file.getvalue() and console.file.getvalue().count("in two lines") <= 2
     assert any(line.startswith("Python 是一种") for line in shown) and not any(line[:1] == "，" for line in shown)
+
+
+def test_a_notice_during_a_reply_leaves_it_whole():
+    def chunks():
+        yield Chunk("One")
+        log.warning("compiling")
+        yield Chunk(" two")
+
+    console, screen = Console(file=io.StringIO(), width=40, force_terminal=True), pyte.HistoryScreen(40, 8)
+    display.Display(console).show(chunks(), lambda: "status")
+    pyte.Stream(screen).feed(console.file.getvalue().replace("\n", "\r\n"))
+    assert screen_lines(screen)[:3] == ["compiling", "One two", ""]
 
 
 def test_thinking_is_dimmed():

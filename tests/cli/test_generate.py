@@ -8,8 +8,10 @@ import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from rushlight.cli import COMMANDS
+from rushlight.cli.app import build
 from rushlight.cli.output import printable
 from tests.checkpoints import BINS
 from tests.writing import COMMAND, HERMES_TEMPLATE, command, process, saying, shared_model
@@ -105,7 +107,8 @@ def test_a_batch_comes_in_order_with_its_own_settings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"), [("{oops", "not valid JSON"), ('"a"', '"prompt"'), ('{"prompt": "a", "top_k": "x"}', "top_k")]
+    ("line", "cause"),
+    [("{oops", "not valid JSON"), ('"a"', '"prompt"'), ("[", "JSON Lines"), ('{"prompt": "a", "top_k": "x"}', "top_k")],
 )
 def test_a_bad_batch_line_is_named_before_any_work(line, cause):
     refusal = command("generate", "--batch", "-", stdin=b'{"prompt": "a"}\n\n' + line.encode()).refusal()
@@ -159,6 +162,10 @@ def test_one_line_and_a_status(arguments, status, cause):
     assert cause in command("generate", *arguments).refusal(status)
 
 
+def test_a_schema_of_null_is_not_taken_for_no_schema():
+    assert "null" in command("generate", "a", "--json-schema", "-", stdin=b"null").refusal()
+
+
 def test_tokenize(monkeypatch):
     case = CASES["generate_chinese"]
     monkeypatch.setenv("RUSHLIGHT_MODEL", str(BINS / RECORDED["file"]))
@@ -182,7 +189,7 @@ def test_start_up_imports_only_what_it_needs():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_opens_with_an_example(name):
-    _usage, _summary, examples, *_ = command(name, "--help").out.split("\n\n")
+    _usage, _summary, examples, *_ = CliRunner().invoke(build(), [name, "--help"]).output.split("\n\n")
     assert f"rushlight {name}" in examples
 
 

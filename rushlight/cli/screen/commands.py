@@ -1,5 +1,6 @@
 """The slash commands. Each takes the session and the rest of its line; its docstring is its line in /help."""
 
+import gc
 import json
 import os
 import shutil
@@ -147,6 +148,7 @@ def switch_model(session: Session, argument: str) -> None:
     """[MODEL]: show the model, or go on with another"""
     if argument:
         session.chat.switch(session.load_model(_unquoted(argument)))
+        gc.collect()  # the old model's weights are held in cycles
         session.changed()
     output.notice(f"{session.chat.model.name} · context {session.chat.model.context}")
 

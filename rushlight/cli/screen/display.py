@@ -4,6 +4,7 @@ Finished blocks are printed once and scroll away like any other output. Only the
 place and from its first changed line. If it is taller than the screen, its end is shown until it is finished.
 """
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ from rich.text import Text
 from rushlight.api.results import Chunk
 from rushlight.cli.output import printable
 from rushlight.cli.screen.markdown import Markdown, breakable, render, settled_length
+from rushlight.errors import log
 
 FRAME_SECONDS = 1 / 25
 DRAWING_SHARE = 0.05  # of the time; the model waits while a frame is drawn
@@ -76,6 +78,11 @@ class Display:
         self._write(f"{BEGIN_FRAME}\r{up}{changed}{ERASE_BELOW}{END_FRAME}")
         self.live = live
 
+    def _notice(self, record: logging.LogRecord) -> bool:
+        """Goes above the lines that are being redrawn, in place of stderr, where it would land among them."""
+        self._paint(render(self.console, Text(record.getMessage(), "dim")), self.live)
+        return False
+
     def _write(self, codes: str) -> None:
         self.console.file.write(codes)
         self.console.file.flush()
@@ -85,9 +92,11 @@ class Display:
         """What is typed or pasted meanwhile waits for the next prompt, unseen, so that it cannot move the cursor."""
         with _no_echo():
             self._write(MARK_PASTES)
+            log.addFilter(self._notice)
             try:
                 yield
             finally:
+                log.removeFilter(self._notice)
                 self._write(UNMARK_PASTES)
 
 
