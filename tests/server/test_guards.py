@@ -105,6 +105,12 @@ def test_errors_have_one_shape(tiny, path, body, status):
     assert (given, answer["error"].keys()) == (status, {"message", "type", "param", "code"})
 
 
+def test_refused_requests_do_not_pile_up(tiny):
+    for _ in range(5):
+        assert tiny.call("/v1/completions", {"prompt": ["fits", "word " * 999]})[0] == 400
+    assert len(tiny.model.engine.queue) <= 1
+
+
 def test_a_large_body_is_refused_whether_or_not_it_is_announced(tiny):
     assert tiny.call("/tokenize", b"", {"Content-Length": LARGEST_BODY + 1})[0] == 413
     assert tiny.call("/tokenize", iter([b" " * LARGEST_BODY, b" "]))[0] == 413

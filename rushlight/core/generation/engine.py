@@ -62,7 +62,10 @@ class Engine:
             self.model.check(part)
             if not isinstance(part, list) and not np.isfinite(part).all():
                 raise RushlightError("the embedding rows hold a NaN or an infinity")
-        self.queue.append(job)
+        with self._changed:
+            if not self._busy:  # jobs that were cancelled before any step would otherwise pile up until there is one
+                self.queue = deque(waiting for waiting in self.queue if not waiting.ending)
+            self.queue.append(job)
         return job
 
     def tokens(self, job: Job) -> Iterator[int]:
