@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rushlight.core.blocks import FORMATS
 from rushlight.core.cache import PAGE_SLOTS, Cache
 from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import Feed, Transformer
@@ -21,6 +22,9 @@ Normalization = Literal["l2", "l1", "max", "none"]
 PASS_ROWS = 512
 MOST_TEXTS = 64  # in a pass
 CACHE_BYTES = 256 << 20  # for the pages of one pass: even the shortest text takes a whole one
+# An encoder's special tokens have a few huge values, which 8-bit inputs round badly. The errors average out over many
+# different tokens. A text with no more than this many gets finer inputs instead, at half the speed.
+FINE_TOKENS = 10
 NORM_ORDERS = {"l2": 2, "l1": 1, "max": np.inf}
 
 
@@ -35,6 +39,8 @@ class Pooler:
     def __init__(self, model: Transformer) -> None:
         self.model = model
         self.most_texts = max(1, min(MOST_TEXTS, CACHE_BYTES // (PAGE_SLOTS * model.cache_shape.slot_bytes)))
+        quantized = any(tensor.type in FORMATS for tensor in model.weights.tensors.values())
+        self._rounds_inputs = quantized and model.config.mask == "full"
         self._caches: list[Cache] = []  # kept from pass to pass, since fresh pages cost more than a short text
 
     def fits(self, texts: int, rows: int) -> bool:
@@ -43,6 +49,14 @@ class Pooler:
 
     def __call__(self, texts: Sequence[Text], pooling: Pooling) -> list[Floats]:
         """[hidden] for each text of one pass, or [tokens, hidden] where the pooling is "none"."""
+        pooled: dict[int, Floats] = {}
+        needs_fine = [self._rounds_inputs and len(set(text.ids)) <= FINE_TOKENS for text in texts]
+        for fine in set(needs_fine):
+            chosen = [index for index, needed in enumerate(needs_fine) if needed == fine]
+            pooled.update(zip(chosen, self._pass([texts[index] for index in chosen], pooling, fine), strict=True))
+        return [pooled[index] for index in range(len(texts))]
+
+    def _pass(self, texts: Sequence[Text], pooling: Pooling, fine: bool) -> list[Floats]:
         model, feeds = self.model, []
         require_memory(sum(len(text.ids) for text in texts) * model.cache_shape.slot_bytes, "the cache for this text")
         self._caches += [model.new_cache() for _ in texts[len(self._caches) :]]
@@ -52,7 +66,7 @@ class Pooler:
         if len(texts[0].ids) > PASS_ROWS and model.config.mask == "causal":
             states = self._in_pieces(*feeds)
         else:
-            states = model.hidden(feeds)
+            states = model.hidden(feeds, fine=fine)
         ends = np.cumsum([feed.outputs for feed in feeds])
         with np.errstate(all="ignore"):  # the caller refuses what is not finite
             return [_pool(states[end - feed.outputs : end], pooling) for feed, end in zip(feeds, ends, strict=True)]
