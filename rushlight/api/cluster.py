@@ -142,7 +142,8 @@ class _Worker:
 def _import_ray(local: bool) -> ModuleType:
     """Ray reads these variables as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "info" if log.isEnabledFor(logging.INFO) else "fatal")
+    if not log.isEnabledFor(logging.INFO):
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if local:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps every service on loopback
     try:

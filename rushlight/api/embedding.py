@@ -183,9 +183,7 @@ def numbered(results: Iterator[T], noun: str) -> Iterator[T]:
 
 
 def too_long(what: str, length: int, limit: int) -> RushlightError:
-    return RushlightError(
-        f"{what} has {length} tokens, and the limit is {limit}; shorten it or set the truncate option"
-    )
+    return RushlightError(f"{what} has {length} tokens, and the limit is {limit}; --truncate (truncate=True) cuts it")
 
 
 def model_header(model: "Model") -> Fields:

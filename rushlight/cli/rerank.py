@@ -1,6 +1,7 @@
 """`rushlight rerank`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -43,9 +44,11 @@ def rerank(
     reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)), query, truncate), Cuts()
 
     def scored() -> Iterator[tuple[Record, "Ranked"]]:
-        for record, ranked in source.results(source, reranker, "scoring"):
+        # A blank line would outrank most documents. It is left out, but still counts in the indices.
+        records = (record for record in source if source.is_json or record.text.strip())
+        for record, ranked in source.results(records, reranker, "scoring"):
             cuts.note(ranked.cut_tokens, record.place)
-            yield record, ranked
+            yield record, ranked if source.is_json else replace(ranked, index=record.line - 1)
 
     for record, ranked in best_first(scored(), top, lambda pair: pair[1].score):
         if json:

@@ -19,7 +19,7 @@ from rushlight.errors import RushlightError, log
 
 LONGEST_LINE = 16 << 20  # characters
 JSON_SUFFIXES = (".jsonl", ".ndjson")
-NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a zero, or what "surrogateescape" makes of a byte that it cannot decode
+UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that it cannot decode
 
 T = TypeVar("T")
 
@@ -98,16 +98,22 @@ class Source:
 
     def _lines(self, path: Path) -> Iterator[tuple[int, str, str]]:
         name, encoding = source_name(path), self.options.encoding or "utf-8"
+        piped = sys.stdin.buffer if sys.stdin else io.BytesIO()
         try:
-            with sys.stdin.buffer if path == STDIN else path.open("rb") as binary:
+            with piped if path == STDIN else path.open("rb") as binary:
                 stream = io.TextIOWrapper(binary, encoding, errors="surrogateescape")
+                number = 0
                 for number, line in enumerate(iter(partial(stream.readline, LONGEST_LINE + 1), ""), start=1):
                     place, line = f"{name}, line {number}", line.removesuffix("\n")
                     if len(line) > LONGEST_LINE:
                         raise RushlightError(f"{place} is longer than the limit of {LONGEST_LINE:,} characters")
-                    if NOT_TEXT.search(line):
+                    if "\0" in line:
+                        raise RushlightError(f"{place} holds a NUL character; if it is UTF-16, pass --encoding")
+                    if UNDECODED.search(line):
                         raise RushlightError(f"{place} is not {encoding} text; save it as UTF-8 or pass --encoding")
                     yield number, place, line.removeprefix("\ufeff")  # on any line, since files get joined
+            if number == 0:
+                log.warning("%s is empty", name)
         except OSError as error:
             raise RushlightError(f"cannot read {name}: {error.strerror}") from None
         except (LookupError, UnicodeError) as error:

@@ -72,7 +72,7 @@ def test_ids_are_carried_through(tmp_path):
     [
         (b"a\n" + b"b " * 30, ("--max-tokens", 20), "line 2: the text has"),
         (b"a\ncaf\xe9\n", (), "line 2 is not utf-8 text"),
-        ("a\nb".encode("utf-16-le"), (), "line 1 is not utf-8 text"),
+        ("a\nb".encode("utf-16-le"), (), "line 1 holds a NUL character; if it is UTF-16"),
         (b"a", ("--encoding", "klingon"), "unknown encoding"),
         (b'{"text": "a"}\n\n{"text": }', ("--field", "text"), "line 3 is not valid JSON"),
         (b'{"Text": "a"}', ("--field", "text"), "line 1 has no 'text', only ['Text']"),
@@ -111,6 +111,11 @@ def test_rerank():
     for row in best:
         assert (row["text"], row["id"]) == (DOCUMENTS[row["index"]], DOCUMENTS[row["index"]][:3])
         assert row["score"] == pytest.approx(EXPECTED["rerank"][row["index"]], abs=2e-3)
+
+
+def test_rerank_leaves_out_blank_lines():
+    lines = command("rerank", QUERY, stdin=as_bytes(["", DOCUMENTS[0], " ", DOCUMENTS[1], ""]), model=None).out
+    assert [line.split("\t")[1:] for line in lines.splitlines()] == [["3", DOCUMENTS[1]], ["1", DOCUMENTS[0]]]
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".jsonl"])
