@@ -13,8 +13,9 @@ import pytest
 import rushlight
 from rushlight import Conversation, Message, RushlightError, ToolCall
 from rushlight.api import saved_caches
+from rushlight.api.loading import open_model
 from rushlight.api.saved_caches import cache_path
-from tests.checkpoints import BINS
+from tests.checkpoints import BINS, FAMILIES
 from tests.writing import TINY, Script, shared_model
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -147,6 +148,11 @@ def test_a_stale_cache_is_ignored(tmp_path):
     assert cached(backend="numpy") == cached(cache_type="q8_0") == 0
     os.utime(weights, ns=(1, 1))
     assert cached() == 0
+
+
+def test_an_adapters_settings_are_among_the_files_that_make_a_cache_stale():
+    files = open_model(FAMILIES / "llama", FAMILIES / "llama+all").files
+    assert {"config.json", "adapter_config.json", "adapter_model.safetensors"} <= {path.name for path in files}
 
 
 def damaged(data, rng):

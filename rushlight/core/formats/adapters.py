@@ -42,10 +42,12 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
             raise RushlightError(f"{folder} holds no adapter: it has neither {' nor '.join(ADAPTER_FILES)}")
         path = found[0]
     replaced: dict[str, Tensor] = {}
+    files = [*base.files, path]
     if identify(path) == "GGUF":
         factors = _read_gguf_lora(path, family)
     elif (path.parent / "adapter_config.json").is_file():
         factors, replaced = _read_peft(path, family, base)
+        files.append(path.parent / "adapter_config.json")
     else:
         factors, replaced = {}, _read_prefix(path, family, base)
 
@@ -64,7 +66,7 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
             tensors[name] = _merged(tensors[name], a, b)
         else:
             tensors |= {f"{name}.lora_a": Tensor.from_floats(a), f"{name}.lora_b": Tensor.from_floats(b)}
-    return Checkpoint(base.metadata, tensors, (*base.files, path))
+    return Checkpoint(base.metadata, tensors, tuple(files))
 
 
 def _renamed(base: Checkpoint, name: str, tensor: Tensor) -> dict[str, Tensor]:
