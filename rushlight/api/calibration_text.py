@@ -1,20 +1,22 @@
 """From a user's text to the windows of ids that calibration learns from and is judged on."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from rushlight.api.prompt import check_text
 from rushlight.core.config import Config
 from rushlight.core.quant.layerwise import Sample
 from rushlight.errors import RushlightError, log
+from rushlight.files import text_pieces
 from rushlight.tokenizers.protocol import Tokenizer
 
 WINDOW, PROBE_WINDOW = 512, 128
 HELD_OUT_WINDOWS, PROBE_WINDOWS, TRIAL_WINDOWS = 4, 6, 8
-MOST_WINDOWS = 64
+MOST_WINDOWS = 32
 STREAM_BYTES = 3 << 30  # what the widest step's results may take, by default
 LEAST_TOKENS = 256
+LONGEST_TEXT = 64_000_000  # characters
 EXCERPTS, EXCERPT_CHARACTERS = 256, 8192  # as much of a long text as is tokenized
 
 
@@ -33,6 +35,19 @@ def builtin_text() -> str:
     return "\n\n".join(dict.fromkeys(topics.values()))
 
 
+def read_calibration_text(path: Path, encoding: str | None) -> str:
+    text = ""
+    try:
+        with path.open("rb") as file:
+            for piece in text_pieces(file, str(path), encoding or "utf-8-sig"):
+                if len(text := text + piece) > LONGEST_TEXT:
+                    log.warning("calibrating on the first %s characters of %s", f"{len(text):,}", path)
+                    break
+    except OSError as error:
+        raise RushlightError(f"cannot read {path}: {error.strerror}") from None
+    return text
+
+
 def default_windows(config: Config) -> int:
     widest = max(2 * config.ffn, 3 * config.hidden)
     return max(8, min(MOST_WINDOWS, STREAM_BYTES // (2 * WINDOW * widest * 4)))
@@ -42,7 +57,7 @@ def samples_from(text: str, tokenizer: Tokenizer, config: Config, windows: int) 
     """Windows are spread evenly over the text, but for its last eighth, which is held out."""
     step = max(EXCERPT_CHARACTERS, len(text) // EXCERPTS)
     excerpts = (text[start : start + EXCERPT_CHARACTERS] for start in range(0, len(text), step))
-    ids = [token for excerpt in excerpts for token in tokenizer.encode(check_text(excerpt))]
+    ids = [token for excerpt in excerpts for token in tokenizer.encode(excerpt)]
     if len(ids) < LEAST_TOKENS:
         raise RushlightError(f"the calibration text has {len(ids)} tokens, and needs at least {LEAST_TOKENS}")
     learning, held_out = ids[: len(ids) * 7 // 8], ids[len(ids) * 7 // 8 :]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rushlight.api import model_files
-from rushlight.api.calibration_text import Samples, builtin_text, default_windows, samples_from
+from rushlight.api.calibration_text import Samples, builtin_text, default_windows, read_calibration_text, samples_from
 from rushlight.api.loading import Name, open_model
 from rushlight.core.backends import open_backend
 from rushlight.core.checkpoint import Checkpoint
@@ -31,7 +31,6 @@ from rushlight.core.quant.spool import Spool
 from rushlight.core.quant.workers import Workers
 from rushlight.core.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError, log
-from rushlight.files import read_text
 from rushlight.tokenizers import load_tokenizer
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -136,7 +135,7 @@ class _Job:
             )
         if "prefix_kv.weight" in self.source.tensors:
             log.warning("the P-Tuning prefix is carried into the file, but the calibration runs without it")
-        text = builtin_text() if path is None else read_text(Path(path), encoding or "utf-8-sig")
+        text = builtin_text() if path is None else read_calibration_text(Path(path), encoding)
         config, tokenizer = self.config, load_tokenizer(self.source.metadata)
         samples = samples_from(text, tokenizer, config, chunks or default_windows(config))
         tokens = sum(map(len, samples.learning.windows))

@@ -34,7 +34,7 @@ def quantize(
     ] = None,
     chunks: Annotated[
         int | None,
-        option(metavar="N", help="Calibrate on N windows of 512 tokens. Default: 64, or fewer if it is large."),
+        option(metavar="N", help="Calibrate on N windows of 512 tokens. Default: 32, fewer for a large model."),
     ] = None,
     imatrix: Annotated[Path | None, option(metavar="FILE", help="Use an importance matrix from llama.cpp.")] = None,
     pure: Annotated[bool, option("--pure", help="Give every matrix the same type, the output head too.")] = False,

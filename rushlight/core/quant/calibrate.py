@@ -89,27 +89,27 @@ class _SideBySide(WatchingOps):
     def product(self, x: Floats, matrices: Named) -> Floats:
         original, damaged = np.split(x, 2)
         quantized = replace(matrices, tensors=self.quantize(original, damaged, matrices.tensors))
-        result = np.empty((len(x), sum(tensor.rows for tensor in matrices.tensors.values())), np.float32)
-        result[: len(original)] = super().product(original, matrices)
-        result[len(original) :] = super().product(damaged, quantized)
+        result = np.empty((len(x), matrices.outputs), np.float32)
+        self.multiply(original, matrices, result[: len(original)])
+        self.multiply(damaged, quantized, result[len(original) :])
         return result
 
     def quantize(self, original: Floats, damaged: Floats, matrices: dict[str, Tensor]) -> dict[str, Tensor]:
         if not matrices.keys() <= self.types.keys():
             return matrices
-        workers, inputs = self.encoder.workers, damaged.shape[1]
-        covariance = self.encoder.covariance(damaged)
-        # Least squares: the change of weights that best turns the damaged inputs into what is missing from the outputs.
-        pulls = [workers.product((original - damaged).T, damaged)]
-        if self._joins_residual(next(iter(matrices))):
-            pulls.append(workers.product(self._drift().T, damaged))
-        feedback = Feedback(damped(covariance, len(damaged), DAMPING))
-        moves = np.linalg.solve(covariance, np.vstack(pulls).T).T * np.float32(CORRECTION)
-        mixing, shifts = np.ascontiguousarray(moves[:inputs]), moves[inputs:]
+        product, missing = self.encoder.workers.product, original - damaged
+        feedback = Feedback(damped(self.encoder.covariance(damaged), len(damaged), DAMPING))
+        joins_residual = self._joins_residual(name := next(iter(matrices)))
+        if joins_residual:
+            missing = product(missing, matrices[name].floats().T)
+            missing += self._drift()
+        # By least squares, the matrix that makes from the damaged inputs what is missing from them, or from the sum.
+        pull = product(missing.T, damaged)
+        repair = (CORRECTION * np.linalg.solve(feedback.covariance, pull.T).T).astype(np.float32, order="C")
+        del missing, pull
 
         def move(rows: Floats, piece: slice) -> Floats:
-            moved: Floats = rows @ mixing
-            return moved + shifts[piece] if len(shifts) else moved
+            return repair[piece] if joins_residual else rows @ repair
 
         return {
             name: self.encoder.encode(name, matrix, self.types[name], feedback, move, self.expert)

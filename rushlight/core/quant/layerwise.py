@@ -52,15 +52,14 @@ class Layerwise:
         """`function` of whole streams. A later argument that has one window's rows serves every window."""
         program = self.ops.compile(function)
 
-        def run(x: Floats, *others: Floats) -> Floats:
-            result = None
+        def run(x: Floats, *others: Floats, out: Floats | None = None) -> Floats:
             for start in range(0, len(x), self.length):
                 count = min(self.length, len(x) - start)
                 inputs = [each[start % len(each) :][:count] for each in (x, *others)]
                 rows = program([Span(self.cache, count, count, self.horizon)], *inputs)
-                result = np.empty((len(x), rows.shape[1]), np.float32) if result is None else result
-                result[start : start + count] = rows
-            return x if result is None else result
+                out = np.empty((len(x), rows.shape[1]), np.float32) if out is None else out
+                out[start : start + count] = rows
+            return x if out is None else out
 
         return run
 

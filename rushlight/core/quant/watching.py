@@ -20,6 +20,10 @@ class Named:
     tensors: dict[str, Tensor]
     bias: Floats | None
 
+    @property
+    def outputs(self) -> int:
+        return sum(tensor.rows for tensor in self.tensors.values())
+
 
 class WatchingOps(ReferenceOps):
     """Subclasses override `product`. The heavy steps go to the model's own backend, a window at a time.
@@ -35,10 +39,11 @@ class WatchingOps(ReferenceOps):
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 
     def product(self, x: Floats, matrices: Named) -> Floats:
-        if not len(x):
-            return np.empty((0, sum(tensor.rows for tensor in matrices.tensors.values())), np.float32)
+        return self.multiply(x, matrices, np.empty((len(x), matrices.outputs), np.float32))
+
+    def multiply(self, x: Floats, matrices: Named, out: Floats) -> Floats:
         matrix = self.model.ops.matrix(list(matrices.tensors.values()), matrices.bias)
-        return self._by_window(self.model.ops.linear, [x], matrix)
+        return self.model.by_window(lambda rows: self.model.ops.linear(rows, matrix))(x, out=out)
 
     def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Any:
         return Named({self.names[id(tensor)]: tensor for tensor in tensors}, bias)

@@ -1,0 +1,239 @@
+"""Whole files: what is written, what reads it back, and what is left when writing fails."""
+
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+from collections import Counter
+
+import gguf
+import numpy as np
+import pytest
+
+import rushlight
+from rushlight.api import model_files
+from rushlight.api.calibration_text import builtin_text
+from rushlight.api.loading import open_model
+from rushlight.api.quantizing import parse_size
+from rushlight.core.formats import open_checkpoint
+from rushlight.errors import RushlightError
+from rushlight.tokenizers import load_tokenizer
+from tests.checkpoints import BINS, FAMILIES, answers, assert_matches, copy_case
+from tests.conftest import STARTER
+from tests.writing import TINY, command
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+def quantize(*arguments):
+    return command("quantize", *arguments, model=None)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+def with_vocabulary(case, out):
+    folder = copy_case(case, out.parent)
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("calibration") / "text.txt"
+    path.write_text(builtin_text()[:6000], encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("case", ["llama", "gemma3", "gpt2", "mixtral", "phi3", "smollm3", "bert"])
+def test_a_written_file_has_the_converters_tensors_and_types_of_keys(case, out):
+    rushlight.quantize(with_vocabulary(case, out), out, type="F32")
+    ours, theirs = gguf.GGUFReader(out), gguf.GGUFReader(FAMILIES / case / "model.gguf")
+    assert {t.name: list(t.shape) for t in ours.tensors} == {t.name: list(t.shape) for t in theirs.tensors}
+    for key in ours.fields.keys() & theirs.fields.keys():
+        assert ours.fields[key].types == theirs.fields[key].types, key
+    assert_matches(answers(out), case)
+
+
+@pytest.mark.parametrize("case", ["llama+all", "qwen2+tables", "gpt2+fused"])
+def test_a_lora_adapter_is_built_in(case, out):
+    rushlight.quantize(with_vocabulary(case.partition("+")[0], out), out, type="F32", lora=FAMILIES / case)
+    assert not any("lora" in name for name in open_checkpoint(out).tensors)
+    assert_matches(answers(out), case)
+
+
+@pytest.mark.parametrize("source", sorted(BINS.glob("*-f16.bin")), ids=lambda path: path.stem)
+def test_a_bin_file_survives_a_trip_through_gguf(source, out):
+    rushlight.quantize(source, out, type="F16")
+    np.testing.assert_array_equal(answers(out), answers(source))
+    rushlight.quantize(out, back := out.with_suffix(".bin"), type="F16")
+    np.testing.assert_array_equal(answers(back), answers(source))
+    original, copy = (load_tokenizer(open_checkpoint(path).metadata) for path in (source, back))
+    assert (copy.encode("Hi, 你好\n"), copy.end_ids) == (original.encode("Hi, 你好\n"), original.end_ids)
+
+    rushlight.quantize(source, back, type="F16", force=True)
+    differing = np.flatnonzero(np.fromfile(source, np.uint8) != np.fromfile(back, np.uint8))
+    assert set(differing // 4 * 4) <= {48, 60}  # the padding id, in either version of the header, is not kept
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
+def test_a_quantized_bin_file_is_laid_out_as_chatglm_cpps_own(name, tmp_path):
+    rushlight.quantize(TINY, path := tmp_path / "out.bin", type=name)
+    ours, theirs = np.fromfile(path, np.uint8), np.fromfile(BINS / f"chatglm3-{name}.bin", np.uint8)
+    assert ours[:60].tolist() == theirs[:60].tolist()
+    assert np.mean(ours != theirs) < 0.1  # ours is rounded from the weights as halves
+
+
+def test_rows_that_fit_no_super_block_fall_back_and_are_reported(out):
+    report = quantize(STARTER, out, "--type", "q4_k_m", "--dry-run", "--json").json
+    matrices = [tensor for tensor in report["tensors"] if len(tensor["shape"]) == 2]
+    assert (len(matrices), sum(bool(tensor["fallback_from"]) for tensor in matrices)) == (211, 181)
+    assert Counter(tensor["type"] for tensor in matrices) == {
+        "Q5_0": 166,
+        "Q8_0": 15,
+        "Q4_K": 16,
+        "Q6_K": 14,
+    }  # llama.cpp's
+    assert report["bits_per_weight"] == pytest.approx(6.17, abs=0.005)
+    assert not out.exists()
+
+
+def test_rows_that_fit_no_block_stay_halves(out):
+    shown = quantize(FAMILIES / "llama" / "model.gguf", out, "--type", "Q4_K_S").out
+    assert "rows of 48 do not fit the blocks of Q4_K, so 2 tensors are F16" in shown
+    assert "codes used, Q5_0" in shown
+    assert np.corrcoef(answers(out).ravel(), answers(FAMILIES / "llama").ravel())[0, 1] > 0.97
+
+
+def test_an_embedding_model_keeps_its_meaning(out):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Hokkaidō", "A lamp made of a rush."]
+    report = rushlight.quantize(name, out, type="Q5_K_M", threads=1)
+    assert report.bytes == out.stat().st_size
+    vectors, expected = (rushlight.load(each, threads=1).embed(texts) for each in (out, name))
+    assert np.vecdot(vectors, expected).min() > 0.99
+
+
+def test_quantizing_at_load_gives_the_files_weights(out):
+    rushlight.quantize(TINY, out, type="Q4_0")
+    np.testing.assert_array_equal(answers(rushlight.load(TINY, quantize="q4_0").checkpoint), answers(out))
+
+
+def test_a_size_is_filled_and_not_passed(out, text):
+    small, large = (
+        rushlight.quantize(TINY, out, type=name, pure=True, dry_run=True).bytes for name in ("Q4_0", "Q8_0")
+    )
+    sizes = small + (large - small) // 8, large
+    reports = [rushlight.quantize(TINY, out, size=size, calibrate=text, force=True, threads=1) for size in sizes]
+    assert all(0.97 * size < report.bytes <= size for size, report in zip(sizes, reports, strict=True))
+    assert 0 < reports[1].kl < reports[0].kl / 4
+    assert "smallest file" in quantize(TINY, out, "--size", "1kB", "--calibrate", text, "--force").refusal()
+    assert [parse_size(size) for size in ("92MB", "105.5 mb", "1GiB", 7)] == [92_000_000, 105_500_000, 2**30, 7]
+
+
+def test_calibration_gives_the_same_file_on_any_number_of_threads(tmp_path, text):
+    for threads in 1, 2:
+        rushlight.quantize(TINY, tmp_path / f"{threads}.bin", calibrate=text, threads=threads)
+    assert (tmp_path / "1.bin").read_bytes() == (tmp_path / "2.bin").read_bytes()
+
+
+def test_either_form_of_importance_matrix_protects_its_columns(tmp_path, out):
+    name = "blk.0.attn_qkv.weight"
+    weights = open_model(TINY).tensors[name].floats()
+    sums = np.where(np.arange(weights.shape[1]) % 32 == 5, 1e4, 1).astype(np.float32)
+    old = struct.pack(f"<ii{len(name)}sii", 1, len(name), name.encode(), 10, len(sums)) + sums.tobytes()
+    (tmp_path / "old.dat").write_bytes(old)
+    writer = gguf.GGUFWriter(tmp_path / "new.gguf", "")
+    writer.add_tensor(f"{name}.in_sum2", sums[None])
+    writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    def error(imatrix):
+        rushlight.quantize(TINY, out, type="Q4_0", imatrix=imatrix, force=True)
+        return np.linalg.norm((open_checkpoint(out).tensors[name].floats() - weights)[:, 5::32])
+
+    assert error(tmp_path / "old.dat") == error(tmp_path / "new.gguf") < error(None) / 3
+    with pytest.raises(RushlightError, match="for another model"):
+        rushlight.quantize(FAMILIES / "llama" / "model.gguf", out, imatrix=tmp_path / "new.gguf", force=True)
+    (tmp_path / "old.dat").write_bytes(old[:-9])
+    with pytest.raises(RushlightError, match="cut short"):
+        error(tmp_path / "old.dat")
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    source = shutil.copyfile(TINY, tmp_path / "model.gguf")
+    (tmp_path / "soft.gguf").symlink_to(source)
+    (tmp_path / "hard.gguf").hardlink_to(source)
+    for name in "model.gguf", "soft.gguf", "hard.gguf":
+        assert "one of the inputs" in quantize(source, tmp_path / name, "--force").refusal()
+    assert source.read_bytes() == (BINS / "chatglm3-f16.bin").read_bytes()
+
+
+def test_an_existing_file_needs_force_and_a_quantized_source_gets_a_warning(out):
+    out.write_text("precious")
+    assert "--force" in quantize(TINY, out).refusal()
+    assert out.read_text() == "precious"
+    assert "already quantized (Q8_0)" in quantize(BINS / "chatglm3-q8_0.bin", out, "--force").err
+    assert out.read_bytes()[:4] == b"GGUF"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "arguments", "cause"),
+    [
+        (TINY, "missing/out.gguf", [], "no folder"),
+        (TINY, ".", [], "is a folder"),
+        (TINY, "out.gguf", ["--type", "Q9"], "unknown type"),
+        (TINY, "out.gguf", ["--size", "big"], "cannot read the size"),
+        (TINY, "out.gguf", ["--calibrate", "nowhere.txt"], "cannot read nowhere.txt"),
+        (TINY, "out.gguf", ["--calibrate", os.devnull], "needs at least"),
+        (TINY, "out.gguf", ["--imatrix", __file__], "not an importance matrix"),
+        (TINY, "out.bin", ["--type", "Q4_K_M"], "not Q4_K"),
+        (TINY, "out.bin", ["--size", "1MB"], "a .bin"),
+        (FAMILIES / "llama", "out.bin", [], "not llama"),
+    ],
+)
+def test_a_bad_request_gets_one_line_and_writes_nothing(source, name, arguments, cause, tmp_path):
+    assert cause in quantize(source, tmp_path / name, *arguments).refusal()
+    assert not list(tmp_path.iterdir())
+
+
+def test_free_space_is_checked_first(out, monkeypatch):
+    usage = shutil.disk_usage(out.parent)._replace(free=1000)
+    monkeypatch.setattr(model_files.shutil, "disk_usage", lambda path: usage)
+    assert "MB free" in quantize(TINY, out).refusal()
+
+
+def interfered(out, interference, *arguments):
+    """Runs the command in a process that first runs `interference`, over an output that already exists."""
+    out.write_text("precious")
+    script = f"import os, resource, rushlight.cli, rushlight.core.tensor as t; {interference}; rushlight.cli.main()"
+    line = [sys.executable, "-c", script, "quantize", TINY, out, "--force", "-t", "1", *arguments]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert out.read_text() == "precious"
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@posix
+@pytest.mark.parametrize("calibrating", [False, True])
+def test_a_full_disk_leaves_nothing(out, text, calibrating):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
+    done = interfered(out, limit, *(["--calibrate", text] if calibrating else []))
+    assert done.returncode == 1
+    assert f"cannot write {out}: File too large" in done.stderr
+    assert list(out.parent.iterdir()) == [out]
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_signal_while_writing_leaves_the_old_file(out, name):
+    number = getattr(signal, name)
+    done = interfered(out, f"t.Tensor.slabs = lambda self: [os.kill(os.getpid(), {number})]")
+    assert done.returncode == (-number if name == "SIGKILL" else 130)
+    assert name == "SIGKILL" or list(out.parent.iterdir()) == [out]
