@@ -77,6 +77,7 @@ class Compiler:
         self.announced = False
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
         machine = llvm.Target.from_triple(target.triple).create_target_machine
         self.machine = machine(target.cpu, target.features, opt=2, jit=True)
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.machine)

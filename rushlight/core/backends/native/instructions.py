@@ -20,6 +20,7 @@ from rushlight.core.backends.native.vector import (
     Value,
     intrinsic,
     join,
+    pinned,
     scratch,
     target,
     where,
@@ -71,7 +72,7 @@ class Dot:
             name = "vpdpwssd" if self.bits == 16 else "vpdpbusd"
             self.sums = _instruction(f"llvm.x86.avx512.{name}.{size}", I32, self.sums, w, x)
         elif isa == "avx2" and self.bits == 16:
-            self.sums += _instruction("llvm.x86.avx2.pmadd.wd", I32, w, x)
+            self.sums = _by_register(pinned, self.sums + _instruction("llvm.x86.avx2.pmadd.wd", I32, w, x))
         elif isa == "avx2":
             self._add_pairs(w, x)
         elif isa == "neon" and self.bits <= 8:
@@ -84,20 +85,20 @@ class Dot:
                 self.sums += a * b
 
     def _add_pairs(self, w: Value, x: Value) -> None:
+        """Each sum is pinned: left alone, LLVM computes all the products first and spills them from the 16 registers."""
         if self.bits == 8:  # 255 * 127 * 2 would overflow, so the inputs take the signs
             x = _instruction("llvm.x86.avx2.psign.b", I8, x, w)
             w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
         products = _instruction("llvm.x86.avx2.pmadd.ub.sw", I16, w, x)
-        # The sum cannot saturate. Asking for a saturating one keeps LLVM from reordering it and spilling registers.
-        saturating = f"llvm.sadd.sat.{products.type.suffix}"
-        self.pairs = [intrinsic(saturating, products.type, *self.pairs, products) if self.pairs else products]
+        self.pairs = [_by_register(pinned, sum(self.pairs, products))]
         self.count += 1
         if self.count == 32767 // (2 * 127 * min(2**self.bits - 1, 128)):
             self.total()
 
     def total(self) -> Value:
         for pairs in self.pairs:
-            self.sums += _instruction("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.type(1))
+            widened = _instruction("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.type(1))
+            self.sums = _by_register(pinned, self.sums + widened)
         self.pairs, self.count = [], 0
         return self.sums
 

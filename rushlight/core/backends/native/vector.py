@@ -167,6 +167,12 @@ def intrinsic(name: str, result: Type | None, *arguments: "Value | Pointer") -> 
     return Value(builder.call(function, [x.ir for x in arguments]), result or BOOL)
 
 
+def pinned(register: Value) -> Value:
+    """The same value, but computed here: LLVM keeps pinned values in order, and moves no load across them. x86 only."""
+    signature = ir.FunctionType(register.ir.type, [register.ir.type])
+    return Value(_builder().asm(signature, "", "=x,0", [register.ir], side_effect=True), register.type)
+
+
 @dataclass(frozen=True, eq=False)
 class Pointer:
     """`p[i]` is one element, and `p[i, n]` the vector of n elements from there. Nothing needs to be aligned."""

@@ -28,6 +28,7 @@ from rushlight.core.backends.native.vector import (
 from rushlight.core.blocks import width
 
 PREFETCH_BYTES = 2048
+TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers
 
 
 def encode_inputs(row: Value, x: Table, out: Table, *, columns: int, form: InputFormat) -> None:
@@ -75,7 +76,7 @@ def matmul(
     group, panel = groups + item // panels * 3, item % panels
     first_block = weights + (group[0] * panels + panel) * blocks * layout.block_bytes
     token, stop = Variable(group[1]), group[2]
-    for tile in (6, 4, 2, 1) if target().registers == 32 else (4, 2, 1):
+    for tile in TILES[target().registers]:
         with repeat_while(lambda: token.value + tile <= stop):
             sums = [Variable(bias[panel * layout.panel, layout.panel]) for _ in range(tile)]
             inputs = [x[token.value + t] for t in range(tile)]
