@@ -41,7 +41,8 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
     pieces = list(keys["tokens"])
     types = list(keys.get("token_type", [NORMAL] * len(pieces)))
     vocabulary = Vocabulary(kind, pieces, types, list(keys.get("scores", ())), split_merges(keys.get("merges", ())))
-    named = _DEFAULT_IDS[kind] | {name: keys[key] for name, key in ID_KEYS.items() if key in keys}
+    typed = {"unk": types.index(UNKNOWN)} if kind == "t5" and UNKNOWN in types else {}  # where the header names none
+    named = _DEFAULT_IDS[kind] | typed | {name: keys[key] for name, key in ID_KEYS.items() if key in keys}
     vocabulary.named_ids = {name: token for name, token in named.items() if 0 <= token < len(pieces)}
     vocabulary.check()
     if kind == "bert":

@@ -190,3 +190,10 @@ def test_a_damaged_vocabulary_gets_one_line(metadata, cause, capfd):
         load_tokenizer(metadata)
     assert "\n" not in str(caught.value)
     assert capfd.readouterr().err == ""
+
+
+def test_a_unigram_header_that_names_no_unknown_token_has_it_by_type():
+    """XLM-RoBERTa's is 3, while llama.cpp assumes T5's 2."""
+    keys = {"model": "t5", "tokens": ["<s>", "<pad>", "</s>", "<unk>", "a"], "token_type": [3, 3, 3, 2, 1]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"scores": [0.0] * 5}).items()}
+    assert load_tokenizer(metadata).encode("a🦙") == [4, 3]
