@@ -7,6 +7,8 @@ in the order that one process would.
 import logging
 import os
 import pickle
+import re
+import socket
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -50,6 +52,8 @@ class Cluster:
         threads = validate(PositiveInt | None, options.get("threads"), "threads")
         # Reading the header here finds a bad model early, and downloads it once for all the local workers.
         self.config = configure(open_model(model, options.get("lora")), options.get("context"))
+        if address not in ("local", "auto"):
+            _require_reachable(address)
         self._ray = ray = _import_ray(local=address == "local")
         with ExitStack() as undo:
             if not ray.is_initialized():
@@ -137,6 +141,16 @@ class _Worker:
         notices = [record.getMessage() for record in self.notices.buffer if record.levelno >= logging.WARNING]
         self.notices.flush()
         return {"outcome": pickle.dumps((results, notices, error))}
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would go on trying for a quarter of an hour."""
+    if not (parts := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)):
+        raise RushlightError(f'a Ray address is HOST:PORT, "auto" or "local", not {address!r}')
+    try:
+        socket.create_connection((parts[1], int(parts[2])), timeout=10).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise RushlightError(f"cannot reach Ray at {address}: {error}") from None
 
 
 def _import_ray(local: bool) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -95,6 +96,13 @@ def test_bad_usage(tmp_path):
     assert "from 2 to 64" in command("embed", "a", "--similarity").refusal(2)
     assert "needs --ray" in command("embed", "a", "--workers", 2).refusal(2)
     assert "cannot write" in command("embed", "a", "-o", tmp_path / "absent" / "out.npy").refusal()
+
+
+def test_a_wrong_ray_address_fails_at_once():
+    assert "HOST:PORT" in command("embed", "a", "--ray", "ray://127.0.0.1:1").refusal()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "cannot reach Ray" in command("embed", "a", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}").refusal()
 
 
 def test_similarity():
