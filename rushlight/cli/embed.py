@@ -53,7 +53,7 @@ def embed(
     vectors: VectorOptions,
     model: ModelOptions,
     bulk: RayOptions,
-    text: Annotated[list[str] | None, typer.Argument(metavar="TEXT...", help="Default: standard input.")] = None,
+    text: Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Default: standard input.")] = None,
     out: Annotated[
         Path | None, option("--output", "-o", metavar="FILE", help="Write a .npy or .jsonl file, not standard output.")
     ] = None,

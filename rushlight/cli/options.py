@@ -178,8 +178,8 @@ def load_writer(arguments: dict[str, Any]) -> "Model":
     from rushlight.api.loading import STARTER, load
 
     model, told = load(**arguments), cache_folder() / "starter-introduced"
-    if model.config.mask != "full":
-        _ = model.engine.model.head  # now, so that loading it is not timed as part of the first prompt
+    model.engine.require_decoder()
+    _ = model.engine.model.head  # now, so that loading it is not timed as part of the first prompt
     if arguments["model"] is None and model.name == STARTER and not told.exists():
         log.warning(
             "No --model was given, so this is %s. It runs on anything, but is too small to be a good assistant. "

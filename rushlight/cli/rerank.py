@@ -20,9 +20,7 @@ def rerank(
     texts: TextOptions,
     model: ModelOptions,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="What to look for.")],
-    documents: Annotated[
-        list[str] | None, typer.Argument(metavar="DOCUMENT...", help="Default: standard input.")
-    ] = None,
+    documents: Annotated[list[str] | None, typer.Argument(metavar="DOCUMENT", help="Default: standard input.")] = None,
     top: Annotated[int | None, option(metavar="N", min=1, help="Show only the N best.")] = None,
     truncate: Annotated[bool, option("--truncate", help="Cut a pair that is over the limit, and say so.")] = False,
     json: Json = False,

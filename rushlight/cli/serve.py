@@ -70,9 +70,11 @@ def _load(main: ModelOptions, writer: WriterOptions, embedder: str | None, reran
     from rushlight.server.service import natural_role
 
     models: dict[Role, Model] = {}
-    if main.model or os.environ.get("RUSHLIGHT_MODEL") or not (embedder or reranker):
-        model = load_writer(main.arguments() | writer.arguments())
+    if main.model or os.environ.get("RUSHLIGHT_MODEL"):
+        model = main.load(**writer.arguments())
         models[natural_role(model)] = model
+    elif not (embedder or reranker):
+        models["chat"] = load_writer(main.arguments() | writer.arguments())
     elif main.context or main.lora or main.quantize or writer != WriterOptions():
         raise typer.BadParameter("the options for loading a model apply to --model, which is not given")
     if embedder:

@@ -75,7 +75,7 @@ class VectorFile:
         elif note.recipe != fresh.recipe or (note.cuts.cut and note.cutting != fresh.cutting):
             obstacle = "it used another model or other settings"
         elif self._skip(note.cuts.inputs) == note.inputs:
-            log.warning("resuming %s after %d rows", self.path, note.cuts.inputs)
+            log.warning("resuming %s after row %d", self.path, note.cuts.inputs)
             return note
         elif rereadable:
             obstacle = "its input was different"

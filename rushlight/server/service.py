@@ -20,7 +20,9 @@ def public_name(model: Model) -> str:
 
 
 def natural_role(model: Model) -> Role:
-    return "rerank" if is_reranker(model) else "embedding" if model.config.mask == "full" else "chat"
+    if is_reranker(model):
+        return "rerank"
+    return "embedding" if model.config.mask == "full" or model.config.headless else "chat"
 
 
 @dataclass

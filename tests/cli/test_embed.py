@@ -105,6 +105,10 @@ def test_a_wrong_ray_address_fails_at_once():
         assert "cannot reach Ray" in command("embed", "a", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}").refusal()
 
 
+def test_chat_refuses_an_encoder_before_any_message():
+    assert "is an encoder" in command("chat", model=MINILM).refusal()
+
+
 def test_similarity():
     expected = EXPECTED["minilm"][:3] @ EXPECTED["minilm"][:3].T
     table = command("embed", "--similarity", *TEXTS[:3], model=MINILM).out.splitlines()[1:]
@@ -139,8 +143,8 @@ def test_a_job_resumes_only_where_it_would_have_made_the_same_rows(tmp_path, suf
         assert out.read_bytes() == whole.read_bytes() and not (tmp_path / f"{out.name}.partial").exists()
         return outcome.err
 
-    assert "after 100 rows" in after_a_failure(MANY[:100])
-    assert "after 100 rows" in after_a_failure([*MANY[:100], "b " * 99], "--truncate")
+    assert "after row 100" in after_a_failure(MANY[:100])
+    assert "after row 100" in after_a_failure([*MANY[:100], "b " * 99], "--truncate")
     assert "its input was different" in after_a_failure(["new", *MANY[1:]])
     assert "other settings" in after_a_failure(MANY, "--dimensions", 4)
 
@@ -148,7 +152,7 @@ def test_a_job_resumes_only_where_it_would_have_made_the_same_rows(tmp_path, suf
 def test_a_pipe_that_differs_from_the_earlier_one_is_not_read_on(tmp_path):
     assert command("embed", "-o", tmp_path / "out.npy", stdin=b"a\n\xff").status == 1
     assert "delete it to start again" in command("embed", "-o", tmp_path / "out.npy", stdin=b"b\nc").refusal()
-    assert "after 1 rows" in command("embed", "-o", tmp_path / "out.npy", stdin=b"a\nc").err
+    assert "after row 1" in command("embed", "-o", tmp_path / "out.npy", stdin=b"a\nc").err
     assert np.array_equal(np.load(tmp_path / "out.npy"), shared_model().embed(["a", "c"]))
 
 

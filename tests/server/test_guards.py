@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
+from unittest import mock
 
 import openai
 import psutil
@@ -19,6 +20,7 @@ from rushlight.core.generation.job import Job
 from rushlight.core.models.transformer import BATCH_ROWS
 from rushlight.server import running as running_module
 from rushlight.server.guards import LARGEST_BODY
+from tests.embedders import MINILM, RERANKER
 from tests.writing import TINY, command, process
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -200,6 +202,21 @@ def test_a_signal_lets_a_reply_finish(name, status):
             assert (server.wait(60), server.stdout.read(), server.stderr.read()) == (status, b"", b"")
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "roles"),
+    [
+        (MINILM, (), ["embedding"]),
+        (None, ("--rerank-model", RERANKER), ["rerank"]),
+        (TINY, ("--embedding-model", MINILM), ["chat", "embedding"]),
+    ],
+)
+def test_each_model_takes_its_role(monkeypatch, model, flags, roles):
+    monkeypatch.delenv("RUSHLIGHT_MODEL", raising=False)
+    with mock.patch.object(running_module, "Server") as server:
+        assert command("serve", "--port", 0, *flags, model=model).status == 0
+    assert list(server.call_args.args[0].models) == roles
 
 
 def test_a_port_in_use(tiny):

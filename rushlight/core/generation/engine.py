@@ -47,11 +47,14 @@ class Engine:
         self._busy = False
         self._callers_waiting = 0  # in `exclusive`; they go before the next step
 
+    def require_decoder(self) -> None:
+        if (config := self.model.config).mask == "full":
+            raise RushlightError(f"a {config.family} model is an encoder: it can embed or rerank, but not write text")
+
     def submit(self, job: Job) -> Job:
         """Checks the job, so that it cannot spoil a batch, and queues it."""
         config = self.model.config
-        if config.mask == "full":
-            raise RushlightError(f"a {config.family} model is an encoder: it can embed or rerank, but not write text")
+        self.require_decoder()
         if job.prompt_length < (2 if config.mask == "prompt" else 1):
             raise RushlightError("the prompt is empty")
         if job.prompt_length > config.context:
