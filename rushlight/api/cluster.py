@@ -163,7 +163,7 @@ def _import_ray(local: bool) -> ModuleType:
     try:
         import ray.data
     except ImportError:
-        raise RushlightError("Ray is not installed: pip install 'rushlight[ray]'") from None
+        raise RushlightError("Ray is not installed: run pip install '.[ray]' in Rushlight's checkout") from None
     if local and not ray.is_initialized() and ray._private.ray_constants.ENABLE_RAY_CLUSTER:
         raise RushlightError('Ray was imported too early to keep it on loopback: call ray.init() and pass "auto"')
     return ray

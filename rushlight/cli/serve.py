@@ -41,14 +41,16 @@ def serve(
       rushlight serve -m model.gguf
       rushlight serve -m model.gguf --embedding-model sentence-transformers/all-MiniLM-L6-v2
 
-    Give a client the base URL http://127.0.0.1:8080/v1. It needs the serve extra: pip install 'rushlight[serve]'.
+    Give a client the base URL http://127.0.0.1:8080/v1. It needs the serve extra.
     """
     if api_key is not None and not (api_key and api_key == api_key.strip()):
         raise typer.BadParameter("--api-key cannot be empty, or start or end with a space")
     try:
         from rushlight.server.running import Server, listen
     except ModuleNotFoundError as error:
-        raise RushlightError(f"the server needs {error.name}: pip install 'rushlight[serve]'") from None
+        raise RushlightError(
+            f"the server needs {error.name}: run pip install '.[serve]' in Rushlight's checkout"
+        ) from None
     from rushlight.server.guards import Rules, is_loopback
     from rushlight.server.service import Service
 

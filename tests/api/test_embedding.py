@@ -38,8 +38,8 @@ def minilm():
     ],
 )
 def test_vectors_match_sentence_transformers(key, name, options, bound):
-    # Without modules.json, sentence-transformers does not normalize, and Rushlight does.
-    settings = {"normalize": "none"} if key == "xlm-roberta" else {}
+    # These two have no Normalize step, so sentence-transformers leaves their lengths alone.
+    settings = {"normalize": "none"} if key in ("xlm-roberta", "multilingual") else {}
     vectors = rushlight.load(name, threads=1, **options).embed(TEXTS, truncate=True, **settings)
     assert vectors.dtype == np.float32 and least_cosine(vectors, EXPECTED[key]) >= bound
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(EXPECTED[key], axis=1), rtol=1e-3)

@@ -16,16 +16,17 @@ from rushlight.core.tensor import Bytes, Floats, Tensor
 HALF_MAX = 65504.0
 
 
-def _erf(x: Floats) -> Floats:
-    """Abramowitz and Stegun's 7.1.26, good to 1.5e-7: NumPy has no erf."""
-    t = 1 / (1 + 0.3275911 * np.abs(x))
+def _gelu(x: Floats) -> Floats:
+    """NumPy has no erf, so this uses Abramowitz and Stegun's 7.1.26, which is good to 1.5e-7."""
+    t = 1 / (1 + 0.3275911 * np.abs(x) / math.sqrt(2))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    return np.asarray(np.copysign(1 - series * np.exp(-x * x), x))
+    erf = np.copysign(1 - series * np.exp(-x * x / 2), x)
+    return np.asarray(x / 2 * (1 + erf), np.float32)
 
 
 ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
-    "gelu": lambda x: x / 2 * (1 + _erf(x * 0.5**0.5)),
+    "gelu": _gelu,
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
 }
 

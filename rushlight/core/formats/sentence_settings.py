@@ -40,6 +40,8 @@ def read_sentence_settings(folder: Path, config: Fields, architecture: str) -> d
         settings["lowercase"] = True
 
     general = Fields.from_file(folder / "config_sentence_transformers.json", optional=True)
+    if settings.get("normalize") is False:  # lengths are kept only where the model's own similarity depends on them
+        settings["normalize"] = general.text("similarity_fn_name", "cosine") == "cosine"
     prompts = general.section("prompts")
     if texts := {name: prompts.text(name) for name in prompts.values if prompts.get(name)}:
         settings["prompts"] = json.dumps(texts)

@@ -121,6 +121,13 @@ def test_sentence_transformers_settings(pooling, number, tmp_path):
     assert settings == {"normalize": True, "max_tokens": 24, "prompts": '{"query": "q: "}', "default_prompt": "query"}
 
 
+@pytest.mark.parametrize(("similarity", "unit_length"), [(None, True), ("cosine", True), ("dot", False)])
+def test_lengths_are_kept_only_where_the_similarity_depends_on_them(similarity, unit_length, tmp_path):
+    folder = sentence_model(tmp_path, {"pooling_mode": "cls"})
+    write_files(folder, {"config_sentence_transformers.json": {"similarity_fn_name": similarity}})
+    assert open_checkpoint(folder).metadata["rushlight.embedding.normalize"] is unit_length
+
+
 @pytest.mark.parametrize(
     ("pooling", "more", "message"),
     [
