@@ -66,7 +66,7 @@ def samples_from(text: str, tokenizer: Tokenizer, config: Config, windows: int) 
     prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids if config.mask != "causal" else ())
 
     def sample(source: list[int], count: int, length: int) -> Sample:
-        room = min(min(length, config.context) - len(prefix) - len(suffix), len(source))
+        room = min(max(2, min(length, config.context) - len(prefix) - len(suffix)), len(source))
         starts = np.linspace(0, len(source) - room, min(count, len(source) // room), dtype=int).tolist()
         cut = room // 4 if config.mask == "prompt" else room  # such a model's suffix ends its prompt
         framed = [prefix + source[at : at + cut] + suffix + source[at + cut : at + room] for at in starts]

@@ -66,7 +66,7 @@ def load(
     if quantize is not None:
         from rushlight.core.quant import quantize_checkpoint
 
-        checkpoint = quantize_checkpoint(checkpoint, quantize, threads)
+        checkpoint = quantize_checkpoint(checkpoint, config, quantize, threads)
     new_drafter: Callable[[], Drafter] | None = Lookup if speculate else None
     if draft is not None:
         small = open_model(draft)

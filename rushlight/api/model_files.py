@@ -16,7 +16,7 @@ from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.quant.presets import SHORT_NAMES, TABLE
 from rushlight.core.tensor import Tensor
 from rushlight.errors import RushlightError
-from rushlight.files import replacing
+from rushlight.files import remove_leftovers, replacing
 from rushlight.tokenizers import gguf_vocabulary, load_tokenizer, tokenizer_blob
 
 Contents = list[bytes | Tensor]
@@ -65,7 +65,8 @@ def check_destination(path: Path, inputs: Iterable[Path], force: bool) -> None:
             raise RushlightError(f"{path} exists; pass --force to replace it")
 
 
-def check_space(path: Path, needed: int) -> None:
+def make_room(path: Path, needed: int) -> None:
+    remove_leftovers(path)
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise RushlightError(f"writing {path} needs {needed / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free")
 

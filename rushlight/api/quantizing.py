@@ -87,7 +87,7 @@ def quantize(
     plan = plan_for(source.tensors, config, preset or "F16", pure=pure or as_bin)
     needed = model_files.size_of(layout(job.rounded(plan, {})))
     if not dry_run:  # calibrated tensors are on the disk twice for a while
-        model_files.check_space(path, min(needed, limit or needed) * (2 if samples else 1))
+        model_files.make_room(path, min(needed, limit or needed) * (2 if samples else 1))
     if samples and limit is not None:
         plan = job.plan_to_fit(limit, needed, samples)
     tensors = job.rounded(plan, importance)

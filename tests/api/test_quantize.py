@@ -1,6 +1,7 @@
 """Whole files: what is written, what reads it back, and what is left when writing fails."""
 
 import os
+import re
 import shutil
 import signal
 import struct
@@ -18,6 +19,7 @@ from rushlight.api.calibration_text import builtin_text
 from rushlight.api.loading import open_model
 from rushlight.api.quantizing import parse_size
 from rushlight.core.formats import open_checkpoint
+from rushlight.core.quant.presets import NAMES
 from rushlight.errors import RushlightError
 from rushlight.tokenizers import load_tokenizer
 from tests.checkpoints import BINS, FAMILIES, answers, assert_matches, copy_case
@@ -236,4 +238,10 @@ def test_a_signal_while_writing_leaves_the_old_file(out, name):
     number = getattr(signal, name)
     done = interfered(out, f"t.Tensor.slabs = lambda self: [os.kill(os.getpid(), {number})]")
     assert done.returncode == (-number if name == "SIGKILL" else 130)
-    assert name == "SIGKILL" or list(out.parent.iterdir()) == [out]
+    if name == "SIGKILL":  # which cannot tidy up, so the next run does
+        rushlight.quantize(TINY, out, force=True)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_the_help_names_every_type():
+    assert set(NAMES) <= set(re.findall(r"\w+", quantize("--help").out))

@@ -2,25 +2,29 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.models.families import configure
+from rushlight.core.config import Config
 from rushlight.core.quant.encode import converted
-from rushlight.core.quant.presets import FLOATS, matrices, plan_for, preset_name
+from rushlight.core.quant.presets import FLOATS, TABLE, matrices, plan_for, preset_name
 from rushlight.core.quant.workers import Workers
+from rushlight.core.tensor import Tensor
 from rushlight.errors import log
 
 __all__ = ["quantize_checkpoint", "warn_of_second_rounding"]
 
 
-def quantize_checkpoint(checkpoint: Checkpoint, type_name: str, threads: int | None = None) -> Checkpoint:
+def quantize_checkpoint(checkpoint: Checkpoint, config: Config, type_name: str, threads: int | None) -> Checkpoint:
     """The model as `quantize --type` would write it. Rows are encoded as they are read, and an adapter stays apart."""
-    plan, workers = plan_for(checkpoint.tensors, configure(checkpoint), preset_name(type_name)), Workers(threads)
+    plan, workers = plan_for(checkpoint.tensors, config, preset_name(type_name)), Workers(threads)
     warn_of_second_rounding(checkpoint)
-    if plan.fallbacks:
-        log.warning(
-            "%d matrices have rows that do not fit their type's blocks, and get a larger one", len(plan.fallbacks)
-        )
+    if fallbacks := sorted({f"{wanted.name} to {plan.types[name].name}" for name, wanted in plan.fallbacks.items()}):
+        log.warning("where rows do not fit a type's blocks, it falls back: %s", ", ".join(fallbacks))
     tensors = {name: converted(name, tensor, plan.types[name], workers) for name, tensor in checkpoint.tensors.items()}
+    if (table := tensors[TABLE]) is not checkpoint.tensors[TABLE]:  # it is read for every token, so encode it once
+        rows = np.concatenate([table.read(start, stop) for start, stop in table.slabs()])
+        tensors[TABLE] = Tensor.from_bytes(table.type, table.shape, rows)
     return replace(checkpoint, tensors=tensors)
 
 
