@@ -6,6 +6,7 @@
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -49,6 +50,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def startup(options: argparse.Namespace) -> None:
+    compileall.compile_dir(Path(rushlight.__file__).parent, quiet=1)  # as installing it does
     for name in ("smol-Q4_0", "1b-Q4_0"):
         path = model_file(options.models, name)
         command = *RUSHLIGHT, "generate", "-m", path, "-n", 1, "-t", 2, "Hello"

@@ -27,6 +27,8 @@ def main() -> NoReturn:
     # Start-up makes many objects that all stay, and searching them for garbage would cost a tenth of a short run.
     gc.set_threshold(20_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
+    # Imports and a vocabulary make many objects and little garbage. Sweeping them is a tenth of a short run.
+    gc.set_threshold(100_000)
     try:
         from rushlight.cli.app import run
 
@@ -38,4 +40,5 @@ def main() -> NoReturn:
     except OSError:  # already dealt with; Python must not try again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # nor is it worth doing on the way out
+    gc.freeze()
     sys.exit(status)
