@@ -66,9 +66,9 @@ def write_json(result: Any) -> None:
     write_line(re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
-def aside(text: str) -> None:
-    """Text for the user that is no part of the result."""
-    sys.stderr.write(f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text))
+def aside(text: str, end: str = "") -> None:
+    """Text for the user that is no part of the result. A progress bar lets only whole lines past, so `end` is last."""
+    sys.stderr.write(f"\x1b[2m{printable(text)}\x1b[0m{end}" if sys.stderr.isatty() else printable(text) + end)
     sys.stderr.flush()
 
 
@@ -77,7 +77,7 @@ def notice(text: str) -> None:
     if sys.stderr.isatty():
         wrapper = TextWrapper(get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)
         text = "\n".join(map(wrapper.fill, text.split("\n")))
-    aside(text + "\n")
+    aside(text, end="\n")
 
 
 def error(text: str) -> None:

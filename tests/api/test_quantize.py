@@ -11,6 +11,8 @@ from collections import Counter
 
 import gguf
 import numpy as np
+import pexpect
+import pyte
 import pytest
 
 import rushlight
@@ -24,7 +26,7 @@ from rushlight.errors import RushlightError
 from rushlight.tokenizers import load_tokenizer
 from tests.checkpoints import BINS, FAMILIES, answers, assert_matches, copy_case
 from tests.conftest import STARTER
-from tests.writing import TINY, command
+from tests.writing import COMMAND, TINY, command
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
@@ -241,6 +243,16 @@ def test_a_signal_while_writing_leaves_the_old_file(out, name):
     if name == "SIGKILL":  # which cannot tidy up, so the next run does
         rushlight.quantize(TINY, out, force=True)
     assert list(out.parent.iterdir()) == [out]
+
+
+@posix
+def test_a_notice_stands_whole_above_the_progress_bar(out):
+    line = [*COMMAND[1:], "quantize", str(BINS / "chatglm3-q8_0.bin"), str(out)]
+    screen = pyte.Screen(200, 40)
+    terminal = pexpect.spawn(COMMAND[0], line, dimensions=(40, 200), env=os.environ | {"TERM": "xterm"}, timeout=120)
+    pyte.ByteStream(screen).feed(terminal.read())
+    assert screen.display[0].startswith("the model is already quantized")
+    assert not any("[0m" in row or "━" in row for row in screen.display)
 
 
 def test_the_help_names_every_type():

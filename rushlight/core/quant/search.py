@@ -61,7 +61,8 @@ def guessed(block: BlockFormat, groups: Floats, tries: int) -> Pair:
 def fitted(block: BlockFormat, groups: Floats, importance: Floats) -> Pair:
     """Each group's best scale and offset, as real numbers. `importance` has one value for each column."""
     scales, offsets = np.empty((2, len(groups)), np.float32)
-    tried, period = guesses(block, 25), len(importance) // block.group
+    tried = guesses(block, 12 if block.table else 25)  # a table's nearest level takes longer to find
+    period = len(importance) // block.group
     run_kernel(
         kernels.fit, len(groups), groups, importance, period, tried, len(tried), scales, offsets, kind=block.type
     )
