@@ -21,9 +21,9 @@ from rushlight.errors import RushlightError
 
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
 
-DAMPING = 0.01
-TABLE_DAMPING = 0.05  # a tied table is also looked up, where every direction counts
-CORRECTION = 0.7  # of the least-squares move: all of it would fit the text too closely
+DAMPING = 0.15  # far more than GPTQ's 0.01, which does no better on like text and much worse on other kinds
+TABLE_DAMPING = 0.05  # for a table that is the head too
+CORRECTION = 0.4  # of the least-squares move: all of it would fit the text too closely
 PIECE_ROWS = 192
 TABLE_WINDOWS = 16
 
