@@ -20,13 +20,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bandwidth import read_bandwidth
-from rushlight.core.models.families import configure
 from synthetic import SHAPES, write_synthetic
 
 import rushlight
 from rushlight.api.loading import STARTER, open_model
 from rushlight.core.cache import CacheShape
 from rushlight.core.machine import default_threads
+from rushlight.core.models.families import configure
 from rushlight.core.tensor import TensorType
 from rushlight.files import cache_folder
 

@@ -85,7 +85,7 @@ class Dot:
                 self.sums += a * b
 
     def _add_pairs(self, w: Value, x: Value) -> None:
-        """Each sum is pinned: left alone, LLVM computes all the products first and spills them from the 16 registers."""
+        """Each sum is pinned: left alone, LLVM computes all the products first, and runs out of registers."""
         if self.bits == 8:  # 255 * 127 * 2 would overflow, so the inputs take the signs
             x = _instruction("llvm.x86.avx2.psign.b", I8, x, w)
             w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
@@ -142,8 +142,8 @@ def to_half(x: Value) -> Value:
 
 
 def prefetch(address: Pointer) -> None:
-    """Any address will do: a prefetch never faults."""
-    intrinsic("llvm.prefetch.p0", None, address, I32(0), I32(3), I32(1))
+    """Into the second-level cache, which can have more lines in flight than the first. It never faults."""
+    intrinsic("llvm.prefetch.p0", None, address, I32(0), I32(2), I32(1))
 
 
 def pause() -> None:

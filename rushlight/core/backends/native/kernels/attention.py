@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, lane_numbers, largest, maximum, minimum, tanh, total
 from rushlight.core.backends.native.compiler import FloatsAt, Real, Table, WordsAt
-from rushlight.core.backends.native.instructions import fma, prefetch
+from rushlight.core.backends.native.instructions import fma
 from rushlight.core.backends.native.kernels.pages import Head, tile_lanes
 from rushlight.core.backends.native.vector import (
     F32,
@@ -40,7 +40,6 @@ FIRST_ROW, ROW_COUNT, FIRST_PAGE, STOP_PAGE, TASK_PARTIAL, TASK_WORDS = range(6)
 PARTIAL_EXTRA = 16  # floats after a partial's values: the highest score, the sum of weights, and padding
 NO_SCORE = -1e30
 QUERY_TILE = 6
-PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -172,12 +171,9 @@ def _attend_tile(cached: Head, tile: int, query: Callable[[Operand], _Query], sc
 def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, scores: Pointer) -> None:
     """scores[query, slot] = query . key[slot]"""
     lanes = tile_lanes()
-    step = lanes * (cached.slot_bytes // cached.size)  # bytes from one dimension to the next
     for slot in loop(first, stop, lanes):
         sums = [Variable((F32 * lanes)(0)) for _ in queries]
         for dimension in loop(0, cached.size):
-            for line in range(0, step, 64):
-                prefetch(cached.key_tile(slot) + dimension * step + (PREFETCH_BYTES + line))
             keys = cached.keys(slot, dimension)
             for summed, query in zip(sums, queries, strict=True):
                 summed.value = fma(keys, query.vector[dimension], summed.value)
@@ -204,8 +200,6 @@ def _mix(cached: Head, tile: int, first: Value, stop: Value, weights: Pointer, p
     for start, lanes in runs(cached.size, tile_lanes()):
         sums = [Variable((F32 * lanes)(0)) for _ in range(tile)]
         for slot in loop(first, stop):
-            for line in range(0, cached.slot_bytes, 64):
-                prefetch(cached.value_row(slot) + (PREFETCH_BYTES + line))
             values = cached.values(slot, start, lanes)
             for index, summed in enumerate(sums):
                 summed.value = fma(values, weights[index * PAGE_SLOTS + slot], summed.value)

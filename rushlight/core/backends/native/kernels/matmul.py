@@ -27,7 +27,7 @@ from rushlight.core.backends.native.vector import (
 )
 from rushlight.core.blocks import width
 
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 1024
 TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers
 
 
