@@ -34,7 +34,9 @@ QUOTED = (
     "is about two feet long and burns for half an hour. It is held at a slant in an iron clip, and somebody has to "
     "move it along every few minutes, which was often a task for the children of the house."
 )
-REWRITE = f'Copy this text, changing "summer" to "autumn" and nothing else.\n\n"{QUOTED}"'
+REWRITE = f'"{QUOTED}"\n\nRepeat the text above word for word, but write "autumn" in place of "summer".'
+# Asked this way, a model of this size strays from the text and only borrows phrases.
+PARAPHRASE = f'Copy this text, changing "summer" to "autumn" and nothing else.\n\n"{QUOTED}"'
 PROSE = ["Write a story about a lighthouse keeper.", "Explain why the sky is blue.", "Describe a walk by a river."]
 
 
@@ -115,7 +117,11 @@ def batch(options: argparse.Namespace) -> None:
 def speculation(options: argparse.Namespace) -> None:
     path = model_file(options.models, "smol-Q8_0")
     models = [rushlight.load(path, speculate=speculate) for speculate in (True, False)]
-    tasks = {"rewriting": ([REWRITE], {"temp": 0}), "free prose": (PROSE, {"seed": 0})}
+    tasks = {
+        "rewriting": ([REWRITE], {"temp": 0}),
+        "paraphrase": ([PARAPHRASE], {"temp": 0}),
+        "free prose": (PROSE, {"seed": 0}),
+    }
     for title, (prompts, settings) in tasks.items():
         texts = set()
 

@@ -27,7 +27,8 @@ from rushlight.core.backends.native.vector import (
 )
 from rushlight.core.blocks import width
 
-PREFETCH_BYTES = 1024
+# For one token the processor's own prefetcher keeps up, and asking from further away only gets in its way.
+PREFETCH_BYTES, BATCH_PREFETCH_BYTES = 1024, 8192
 TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers
 
 
@@ -90,11 +91,12 @@ def matmul(
 def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], index: Value, layout: Layout) -> None:
     header, form, rows = block.of(U16), layout.inputs, layout.panel
     run_count, groups = layout.block // form.run, RUN // form.group
-    _prefetch_ahead(header, 2 * rows * layout.header_words)
+    ahead = PREFETCH_BYTES if len(sums) == 1 else BATCH_PREFETCH_BYTES
+    _prefetch(header.of(U8) + ahead, 2 * rows * layout.header_words)
     factors = _group_factors(header, layout)
     for run in loop(0, run_count):
         words = (header + layout.header_words * rows).of(U32) + run * layout.run_words * rows
-        _prefetch_ahead(words, 4 * rows * layout.run_words)
+        _prefetch(words.of(U8) + ahead, 4 * rows * layout.run_words)
         xs = [x + (index * run_count + run) * form.run_words for x in inputs]
         if form.word == "floats":
             for column in range(form.run):
@@ -116,9 +118,9 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
                     summed.value = fma(minimum[0], offset[0], summed.value)
 
 
-def _prefetch_ahead(start: Pointer, size: int) -> None:
+def _prefetch(start: Pointer, size: int) -> None:
     for line in range(0, size, 64):
-        prefetch(start.of(U8) + (PREFETCH_BYTES + line))
+        prefetch(start + line)
 
 
 def _levels(words: Pointer, quad: int, layout: Layout) -> Value:
