@@ -6,6 +6,7 @@ A command's module imports NumPy and the API inside that function, so that help 
 import gc
 import os
 import sys
+import threading
 from typing import NoReturn
 
 COMMANDS = (
@@ -20,15 +21,17 @@ COMMANDS = (
     "info",
     "bench",
 )
+START_UP_SECONDS = 2
 
 
 def main() -> NoReturn:
     """Exits with 0 when done, 1 for bad input or a failure, 2 for bad usage and 130 when interrupted."""
-    # Start-up makes many objects that all stay, and searching them for garbage would cost a tenth of a short run.
-    gc.set_threshold(20_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
-    # Imports and a vocabulary make many objects and little garbage. Sweeping them is a tenth of a short run.
-    gc.set_threshold(100_000)
+    # Imports and a vocabulary make many objects and no garbage, and sweeping them would be a tenth of a short run.
+    gc.disable()
+    resume = threading.Timer(START_UP_SECONDS, gc.enable)
+    resume.daemon = True
+    resume.start()
     try:
         from rushlight.cli.app import run
 
@@ -40,5 +43,4 @@ def main() -> NoReturn:
     except OSError:  # already dealt with; Python must not try again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # nor is it worth doing on the way out
-    gc.freeze()
     sys.exit(status)

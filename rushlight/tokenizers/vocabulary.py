@@ -70,7 +70,7 @@ class Vocabulary:
 
     def added_ids(self) -> dict[str, int]:
         """The tokens that are matched whole, or not at all, rather than built from smaller pieces."""
-        whole = (UNKNOWN, CONTROL, USER_DEFINED)
+        whole = {UNKNOWN, CONTROL, USER_DEFINED}
         return {self.pieces[token]: token for token, kind in enumerate(self.types) if kind in whole}
 
     def check(self) -> None:
