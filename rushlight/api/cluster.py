@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from logging.handlers import BufferingHandler
-from types import ModuleType
 from typing import Any, Self, Unpack
 from unittest.mock import patch
 
@@ -153,7 +152,7 @@ def _require_reachable(address: str) -> None:
         raise RushlightError(f"cannot reach Ray at {address}: {error}") from None
 
 
-def _import_ray(local: bool) -> ModuleType:
+def _import_ray(local: bool) -> Any:
     """Ray reads these variables as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not log.isEnabledFor(logging.INFO):

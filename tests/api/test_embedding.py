@@ -132,6 +132,7 @@ def test_settings_come_from_the_models_files(tmp_path, minilm):
 
     edit_json(folder / "1_Pooling/config.json", pooling_mode_mean_tokens=False, pooling_mode_cls_token=True)
     (folder / "modules.json").write_text(json.dumps(json.loads((folder / "modules.json").read_text())[:2]))
+    edit_json(folder / "config_sentence_transformers.json", similarity_fn_name="dot")
     expected = minilm.embed("query: hi", pooling="cls", normalize="none")
     assert np.array_equal(rushlight.load(folder, threads=1).embed("hi"), expected)
 
