@@ -141,9 +141,9 @@ def to_half(x: Value) -> Value:
     return (half | word >> 16 & 0x8000).to(U16)
 
 
-def prefetch(address: Pointer) -> None:
-    """Into the second-level cache, which can have more lines in flight than the first. It never faults."""
-    intrinsic("llvm.prefetch.p0", None, address, I32(0), I32(2), I32(1))
+def prefetch(address: Pointer, level: int = 2) -> None:
+    """Into this level of the cache. It never faults."""
+    intrinsic("llvm.prefetch.p0", None, address, I32(0), I32(4 - level), I32(1))
 
 
 def pause() -> None:

@@ -3,11 +3,23 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from llvmlite import binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from rushlight.errors import RushlightError, log
+
+
+class Prefetch(NamedTuple):
+    """How a lone token's weights are asked for, before they are needed."""
+
+    bytes_ahead: int = 4096
+    level: int = 2  # of the cache; the second can have more lines in flight than the first
+
+
+# Where something else was measured to be quicker, by LLVM's name for the processor.
+PREFETCHES = {"znver4": Prefetch(bytes_ahead=1024), "znver5": Prefetch(level=1)}
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,7 @@ class Target:
     triple: str = ""
     cpu: str = ""
     features: str = ""
+    prefetch: Prefetch = Prefetch()
 
     @property
     def portable(self) -> bool:
@@ -47,7 +60,8 @@ def supported_targets() -> dict[str, Target]:
     targets: dict[str, Target] = {}
     for target in TARGETS:
         if all(features.get(name) for name in target.needs):
-            held = replace(target, triple=triple, features=",".join(f"+{name}" for name in target.needs))
+            needed = ",".join(f"+{name}" for name in target.needs)
+            held = replace(target, triple=triple, features=needed, prefetch=PREFETCHES.get(cpu, Prefetch()))
             own = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
             targets[target.isa] = held if targets else replace(held, cpu=cpu, features=own)
     return targets

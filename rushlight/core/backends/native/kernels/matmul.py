@@ -8,6 +8,7 @@ from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum
 from rushlight.core.backends.native.compiler import BytesAt, FloatsAt, Table, WordsAt
 from rushlight.core.backends.native.instructions import Dot, fma, from_bfloat, from_half, look_up, prefetch
 from rushlight.core.backends.native.layout import RUN, SHORT_INPUT_LENGTH, InputFormat, Layout
+from rushlight.core.backends.native.target import Prefetch
 from rushlight.core.backends.native.vector import (
     F32,
     I8,
@@ -27,8 +28,7 @@ from rushlight.core.backends.native.vector import (
 )
 from rushlight.core.blocks import width
 
-# For one token the processor's own prefetcher keeps up, and asking from further away only gets in its way.
-PREFETCH_BYTES, BATCH_PREFETCH_BYTES = 1024, 8192
+BATCH_PREFETCH = Prefetch(bytes_ahead=8192, level=2)  # several tokens' inputs need the first level for themselves
 TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers
 
 
@@ -91,15 +91,16 @@ def matmul(
 def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], index: Value, layout: Layout) -> None:
     header, form, rows = block.of(U16), layout.inputs, layout.panel
     run_count, groups = layout.block // form.run, RUN // form.group
-    ahead = PREFETCH_BYTES if len(sums) == 1 else BATCH_PREFETCH_BYTES
-    _prefetch(header.of(U8) + ahead, 2 * rows * layout.header_words)
+    ahead = target().prefetch if len(sums) == 1 else BATCH_PREFETCH
+    _prefetch(header, range(0, 2 * rows * layout.header_words, 64), ahead)
     factors = _group_factors(header, layout)
     for run in loop(0, run_count):
         words = (header + layout.header_words * rows).of(U32) + run * layout.run_words * rows
-        _prefetch(words.of(U8) + ahead, 4 * rows * layout.run_words)
+        lines = range(0, 4 * rows * layout.run_words, 64)  # prefetched a few at a time, since a burst would stall
         xs = [x + (index * run_count + run) * form.run_words for x in inputs]
         if form.word == "floats":
             for column in range(form.run):
+                _prefetch(words, _share(lines, column, form.run), ahead)
                 weights = words.of(F32)[column * rows, rows]
                 for summed, x in zip(sums, xs, strict=True):
                     summed.value = fma(weights, x[column], summed.value)
@@ -107,7 +108,8 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
         for group in range(groups):
             offsets = [x + form.value_words + 1 + group for x in xs]
             dots = [Dot((I32 * rows)(offset.of(I32)[0] if form.zero else 0), layout.level_bits) for offset in offsets]
-            for word in range(group * form.value_words // groups, (group + 1) * form.value_words // groups):
+            for word in _share(range(form.value_words), group, groups):
+                _prefetch(words, _share(lines, word, form.value_words), ahead)
                 levels = _levels(words, word, layout)
                 for dot, x in zip(dots, xs, strict=True):
                     dot.add(levels, (I32 * rows)(x.of(I32)[word]))
@@ -118,9 +120,13 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
                     summed.value = fma(minimum[0], offset[0], summed.value)
 
 
-def _prefetch(start: Pointer, size: int) -> None:
-    for line in range(0, size, 64):
-        prefetch(start + line)
+def _share(whole: range, part: int, parts: int) -> range:
+    return whole[part * len(whole) // parts : (part + 1) * len(whole) // parts]
+
+
+def _prefetch(start: Pointer, lines: range, ahead: Prefetch) -> None:
+    for line in lines:
+        prefetch(start.of(U8) + (line + ahead.bytes_ahead), ahead.level)
 
 
 def _levels(words: Pointer, quad: int, layout: Layout) -> Value:
