@@ -73,6 +73,9 @@ class LogitBias:
 
     biases: Mapping[int, float]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "biases", dict(self.biases))  # a backend reads a stage's settings only once
+
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         return candidates.adjust(self.biases)
 
@@ -86,12 +89,13 @@ class Penalties:
     frequency: float = 0.0
     last_n: int = -1
 
-    def amounts(self, history: Sequence[int]) -> dict[int, float]:
-        counts = Counter(history if self.last_n < 0 else history[max(0, len(history) - self.last_n) :])
-        return {token: -self.presence - self.frequency * count for token, count in counts.items()}
+    def recent(self, history: Sequence[int]) -> Sequence[int]:
+        return history if self.last_n < 0 else history[max(0, len(history) - self.last_n) :]
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        return candidates.adjust(self.amounts(history), self.repeat)
+        counts = Counter(self.recent(history))
+        amounts = {token: -self.presence - self.frequency * count for token, count in counts.items()}
+        return candidates.adjust(amounts, self.repeat)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def test_the_backends_keep_the_same_candidates_and_draw_the_same_token(isa):
         logits = (rng.standard_normal(size) * rng.choice([0.1, 3, 30])).round(rng.choice([0, 5])).astype(np.float32)
         stages = [
             LogitBias(dict.fromkeys(range(1, size, 3), -math.inf)),
-            Penalties(1.3, 0.1, 0.1),
+            Penalties(1.3, 0.1, 0.1, int(rng.choice([-1, 0, 3]))),
             Temperature(rng.choice([1e-30, 0.7, 5.0])),
             TopK(int(rng.choice([1, 40, 400, 10**6]))),
             TopP(rng.uniform(0, 1)),
@@ -75,10 +75,21 @@ def test_the_backends_keep_the_same_candidates_and_draw_the_same_token(isa):
         ]
         chain = [stages[index] for index in rng.permutation(len(stages))[: rng.integers(5)]]
         chain.sort(key=lambda stage: not isinstance(stage, LogitBias))
-        for last in ([], [Greedy()], [Draw(seed)]):
-            got, want = (ops.sample(logits, chain + last, [0, 2, 2]) for ops in (native, reference))
+        history = rng.integers(-1, min(size, 30) + 2, rng.integers(40)).tolist()
+        for last in ([], [Greedy()], [Draw(seed)], [Draw((-7) ** seed)]):
+            got, want = (ops.sample(logits, chain + last, history) for ops in (native, reference))
             assert np.array_equal(got.ids, want.ids), (seed, chain)
             assert np.array_equal(got.logits, want.logits)
+
+
+def test_a_stage_keeps_the_settings_that_it_was_made_with(backend):
+    ops, biases = open_backend(backend, 1), {}
+    for token in [*range(5)] * 500:
+        biases.clear()
+        biases[token] = 99.0
+        stage = LogitBias(biases)
+        biases[token] = -99.0
+        assert ops.sample(LOGITS, [stage, Greedy()], []).ids.tolist() == [token]
 
 
 @pytest.mark.parametrize("place", [3, 36])

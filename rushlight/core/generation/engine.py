@@ -253,9 +253,10 @@ class Engine:
 
     def _sample(self, job: Job, logits: Floats) -> int:
         ids, scores = self.model.ops.sample(logits, job.chain, job.ids)
-        if len(ids) == 0 or not scores[best := scores.argmax()] > -np.inf:
+        best = scores.argmax() if len(ids) > 1 else 0
+        if len(ids) == 0 or not scores.item(best) > -np.inf:
             raise RushlightError(NOTHING_LEFT)
-        token = int(ids[best])
+        token = int(ids.item(best))
         self.model.check([token])
         return token
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -62,8 +62,11 @@ class Kernel:
 
     def __call__(self, item: int, *arguments: object) -> int:
         """Run one item on this thread, without the interpreter lock."""
-        result: int = self.run(struct.pack(f"{len(arguments)}q", *map(word, arguments)), item)
-        return result
+        return self.bind(*arguments)(item)
+
+    def bind(self, *arguments: object) -> Callable[[int], int]:
+        """A function of the item alone. The caller keeps any buffers among the arguments alive."""
+        return partial(self.run, struct.pack(f"{len(arguments)}q", *map(word, arguments)))
 
 
 class Compiler:

@@ -33,7 +33,7 @@ def allocate(size: int) -> Bytes:
 
 
 class Arena:
-    """Packs weights end to end in huge pages, so that reading a model is one long sweep."""
+    """Packs arrays end to end in huge pages, so that reading them is one long sweep."""
 
     SMALLEST, LARGEST = 4 << 20, 256 << 20
 

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 from llvmlite import binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
@@ -11,7 +10,8 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from rushlight.errors import RushlightError, log
 
 
-class Prefetch(NamedTuple):
+@dataclass(frozen=True)
+class Prefetch:
     """How a lone token's weights are asked for, before they are needed."""
 
     bytes_ahead: int = 4096

@@ -4,7 +4,7 @@ Every kernel's item is the number of candidates, and its result is how many rema
 are minus infinity up to a whole vector. Probabilities are doubles, so that a draw falls where NumPy's does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rushlight.core.backends.native.arithmetic import (
     LOG2_E,
@@ -17,7 +17,7 @@ from rushlight.core.backends.native.arithmetic import (
     minimum,
     total,
 )
-from rushlight.core.backends.native.compiler import DoublesAt, FloatsAt, IdsAt, Real
+from rushlight.core.backends.native.compiler import DoublesAt, FloatsAt, IdsAt, Real, WordsAt
 from rushlight.core.backends.native.vector import (
     BOOL,
     F32,
@@ -25,6 +25,7 @@ from rushlight.core.backends.native.vector import (
     I32,
     I64,
     U32,
+    U64,
     Pointer,
     Value,
     Variable,
@@ -38,9 +39,13 @@ from rushlight.core.backends.native.vector import (
 LANES = 16
 NEVER = float("-inf")
 
+# The words of `now`, which holds all that changes from token to token.
+SOURCE_AT, POSITION, RECENT_AT, RECENT_COUNT, NOW_WORDS = range(5)
 
-def start(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, source: FloatsAt) -> Value:
+
+def start(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, now: WordsAt) -> Value:
     """Every token is a candidate; none is, if a logit is not finite."""
+    source = Pointer.at(now[SOURCE_AT], F32)
     finite, whole = Variable((BOOL * LANES)(1)), count - count % LANES
     for at in loop(0, whole, LANES):
         logits[at, LANES], ids[at, LANES] = source[at, LANES], lane_numbers(I32, LANES) + at.to(I32)
@@ -55,28 +60,39 @@ def start(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, source
     return count
 
 
-def adjust(
+def bias(
+    count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, size: Value, tokens: IdsAt, amounts: FloatsAt
+) -> Value:
+    for index in loop(0, size):
+        for place in _place_of(tokens[index], count, ids):
+            logits[place] += amounts[index]
+    return count
+
+
+def penalties(
     count: Value,
     logits: FloatsAt,
     ids: IdsAt,
     weights: DoublesAt,
-    size: Value,
-    tokens: IdsAt,
-    amounts: FloatsAt,
-    shrink: Real,
+    now: WordsAt,
+    repeat: Real,
+    presence: Real,
+    frequency: Real,
 ) -> Value:
-    for index in loop(0, size):
-        # Ids rise, so a token stands no later than its own number: exactly there, unless some were cut.
-        token = tokens[index].to(I64)
-        high = Variable(maximum(minimum(token, count - 1), 0))
-        low = Variable(where(ids[high.value] <= tokens[index], high.value, 0))
-        with repeat_while(lambda: low.value < high.value):
-            middle = (low.value + high.value) // 2
-            below = ids[middle] < tokens[index]
-            low.value, high.value = where(below, middle + 1, low.value), where(below, high.value, middle)
-        with when(ids[low.value].equals(tokens[index])):
-            logit, factor = logits[low.value], shrink.to(F32)
-            logits[low.value] = where(logit > 0, logit / factor, logit * factor) + amounts[index]
+    def places() -> Iterator[Value]:
+        for index in loop(0, now[RECENT_COUNT]):
+            yield from _place_of(Pointer.at(now[RECENT_AT], I32)[index], count, ids)
+
+    uses = weights
+    for place in places():
+        uses[place] = 0
+    for place in places():
+        uses[place] += 1
+    for place in places():
+        with when(uses[place] > 0):
+            logit, factor = logits[place], repeat.to(F32)
+            amount = (-presence - frequency * uses[place]).to(F32)
+            logits[place], uses[place] = where(logit > 0, logit / factor, logit * factor) + amount, 0
     return count
 
 
@@ -123,7 +139,9 @@ def greedy(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt) -> Va
     return I64(1)
 
 
-def draw(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, luck: Real) -> Value:
+def draw(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, now: WordsAt, seed: Value) -> Value:
+    bits = _scramble(_scramble(seed.to(U64)) + now[POSITION].to(U64) * 0x9E3779B97F4A7C15)
+    luck = (bits >> 11).to(F64) * 2.0**-53
     goal = luck * _weigh(count, logits, weights)
     place, mass = Variable(0), Variable(F64(0))
     with repeat_while(
@@ -139,6 +157,26 @@ def draw(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, luck: R
     logits[0], ids[0] = logits[place.value], ids[place.value]
     logits[1, LANES] = NEVER
     return I64(1)
+
+
+def _scramble(state: Value) -> Value:
+    state += 0x9E3779B97F4A7C15
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
+    state = (state ^ state >> 27) * 0x94D049BB133111EB
+    return state ^ state >> 31
+
+
+def _place_of(token: Value, count: Value, ids: Pointer) -> Iterator[Value]:
+    """A loop that runs once if the token is still a candidate, and otherwise not at all."""
+    # Ids rise, so a token stands no later than its own number: exactly there, unless some were cut.
+    high = Variable(maximum(minimum(token.to(I64), count - 1), 0))
+    low = Variable(where(ids[high.value] <= token, high.value, 0))
+    with repeat_while(lambda: low.value < high.value):
+        middle = (low.value + high.value) // 2
+        below = ids[middle] < token
+        low.value, high.value = where(below, middle + 1, low.value), where(below, high.value, middle)
+    with when(ids[low.value].equals(token)):
+        yield low.value
 
 
 def _best(count: Value, logits: Pointer) -> Value:
