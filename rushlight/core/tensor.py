@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
-__all__ = ["Bytes", "Floats", "Ints", "Tensor", "TensorType", "row_bytes"]
+__all__ = ["Bytes", "Floats", "Ints", "StoredRows", "Tensor", "TensorType", "row_bytes"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -21,6 +21,20 @@ SLAB_VALUES = 1 << 23  # what `Tensor.slabs` hands out at once: 32 MB as floats
 def row_bytes(kind: TensorType, columns: int) -> int:
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     return columns // block_values * block_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """Reads rows that lie in memory as they are, and so can also be picked many at a time."""
+
+    data: Bytes
+    width: int  # bytes
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self.data.reshape(-1, self.width)[start:stop]
+
+    def pick(self, rows: list[int]) -> Bytes:
+        return self.data.reshape(-1, self.width)[rows]
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class Tensor:
         cls, kind: TensorType, shape: tuple[int, ...], data: Bytes, release: Callable[[], None] = lambda: None
     ) -> "Tensor":
         rows = data.reshape(math.prod(shape[:-1]), row_bytes(kind, shape[-1]))
-        return cls(kind, shape, lambda start, stop: rows[start:stop], release)
+        return cls(kind, shape, StoredRows(rows, rows.shape[1]), release)
 
     @classmethod
     def from_floats(cls, values: NDArray[np.floating]) -> "Tensor":
@@ -70,5 +84,10 @@ class Tensor:
     def floats(self) -> Floats:
         return self.decode(self.read(0, self.rows)).reshape(self.shape)
 
+    def pick(self, rows: list[int]) -> Bytes:
+        if isinstance(self.read, StoredRows):
+            return self.read.pick(rows)
+        return np.concatenate([self.read(row, row + 1) for row in rows])
+
     def take(self, rows: list[int]) -> Floats:
-        return self.decode(np.concatenate([self.read(row, row + 1) for row in rows]))
+        return self.decode(self.pick(rows))

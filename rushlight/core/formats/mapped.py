@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from rushlight.core.fields import quoted
-from rushlight.core.tensor import Tensor, TensorType, row_bytes
+from rushlight.core.tensor import StoredRows, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 MAX_TENSORS = 100_000
@@ -75,9 +75,7 @@ class MappedFile:
         end = offset + math.prod(shape[:-1]) * width
         self._needed = max(self._needed, end)
         contents = np.frombuffer(self.data, np.uint8)[offset:end]
-        return Tensor(
-            kind, shape, lambda start, stop: contents.reshape(-1, width)[start:stop], lambda: self.release(offset, end)
-        )
+        return Tensor(kind, shape, StoredRows(contents, width), lambda: self.release(offset, end))
 
     def check_tensors(self, tensors: Iterable[Tensor], *, sharing: int = 1) -> None:
         """`sharing` is how many times over the tensors may cover the file, which bounds the memory that they take."""

@@ -41,7 +41,7 @@ class Transformer:
         weights = self.weights = Weights(ops, config, tensors)
         self.token_table = weights.tensor("token_embd.weight", config.vocab_size, config.hidden)
         self.position_table, self.segment_table = (
-            weights.tensor(name, None, config.hidden) if name in weights else None
+            weights.tensor(name, None, config.hidden).floats() if name in weights else None
             for name in ("position_embd.weight", "token_types.weight")
         )
         self._look_up = ops.table(self.token_table)
@@ -98,7 +98,7 @@ class Transformer:
     def check(self, tokens: list[int] | Floats) -> None:
         vocab_size, hidden = self.config.vocab_size, self.config.hidden
         if isinstance(tokens, list):
-            for token in tokens:
+            for token in (min(tokens), max(tokens)) if tokens else ():
                 if not 0 <= token < vocab_size:
                     raise RushlightError(f"token id {token} is outside the vocabulary of {vocab_size}")
         elif tokens.shape[1:] != (hidden,):
@@ -131,12 +131,12 @@ class Transformer:
     def _input_rows(self, feed: Feed, first: int) -> Floats:
         x = self.embed(feed.tokens) if isinstance(feed.tokens, list) else feed.tokens
         self.check(x)
-        if table := self.position_table:
-            if first + len(x) > table.rows:
-                raise RushlightError(f"{first + len(x)} tokens do not fit the model's {table.rows} positions")
-            x = x + table.decode(table.read(first, first + len(x)))
-        if table := self.segment_table:
-            x = x + table.floats()[np.minimum(feed.segments or 0, table.rows - 1)]
+        if (table := self.position_table) is not None:
+            if first + len(x) > len(table):
+                raise RushlightError(f"{first + len(x)} tokens do not fit the model's {len(table)} positions")
+            x = x + table[first : first + len(x)]
+        if (table := self.segment_table) is not None:
+            x = x + table.take(feed.segments or 0, axis=0, mode="clip")
         return x
 
     def _run(self, program: Program, feeds: Sequence[Feed]) -> Floats:

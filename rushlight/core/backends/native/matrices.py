@@ -52,8 +52,8 @@ class MatrixLoader:
         columns, size = tensor.columns, row_bytes(tensor.type, tensor.columns)
 
         def take(rows: list[int]) -> Floats:
-            stored = bytearray().join([tensor.read(row, row + 1).tobytes() for row in rows])
-            if len(stored) != len(rows) * size:
+            stored = np.ascontiguousarray(tensor.pick(rows))
+            if stored.nbytes != len(rows) * size:
                 raise ValueError("a row lies outside the tensor")
             out = np.empty((len(rows), columns), np.float32)
             kernel(len(rows), stored, out)

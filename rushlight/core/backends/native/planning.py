@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rushlight.core.backends.native.kernels.attention import TASK_WORDS
 from rushlight.core.backends.native.memory import address, allocate
 from rushlight.core.backends.ops import Span
 from rushlight.core.cache import PAGE_SLOTS
@@ -36,8 +37,8 @@ class Plan:
                 raise ValueError("a span must have rows, and room for them in its cache")
             addresses += map(address, span.cache.pages)
         self.pages = array("q", addresses)
-        pages_at, row, partial = address(self.pages), 0, 0
-        rows: list[int] = []
+        pages_at, partial = address(self.pages), 0
+        rows: list[int] = []  # each one's first task
         tasks: list[int] = []
         for span in spans:
             start, end = span.cache.length, span.cache.length + span.count
@@ -48,16 +49,16 @@ class Plan:
                 count = min(TASK_ROWS, end - first)
                 pages = max(first + count - 1, mutual) // PAGE_SLOTS + 1
                 parts, step = (pages, 1) if split else (1, pages)
-                for index in range(count):
-                    rows += pages_at, first + index, max(first + index, mutual), partial + index, parts, count
+                first_task = len(tasks) // TASK_WORDS
                 for page in range(0, pages, step):
-                    tasks += row, count, page, page + step, partial
+                    tasks += len(rows), count, first, mutual, pages_at, page, page + step, partial, parts
                     partial += count
-                row += count
+                rows += [first_task] * count
             pages_at += 8 * len(span.cache.pages)
         if len(self.partials) < partial * self.partial_bytes:
             self.partials = allocate(2 * partial * self.partial_bytes)
             self.partials_at = address(self.partials)
         self.tables = array("q", rows + tasks)
         rows_at = address(self.tables)
-        struct.pack_into("4q", self.header.data, 0, len(tasks) // 5, rows_at, rows_at + 8 * len(rows), self.partials_at)
+        header = len(tasks) // TASK_WORDS, rows_at, rows_at + 8 * len(rows), self.partials_at
+        struct.pack_into("4q", self.header.data, 0, *header)

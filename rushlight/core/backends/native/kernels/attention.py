@@ -32,10 +32,10 @@ from rushlight.core.backends.native.vector import (
 )
 from rushlight.core.cache import PAGE_SLOTS, CacheType
 
-# The words of a plan, which `planning` writes for each batch: its header, each row's entry and each task's.
+# The words of a plan, which `planning` writes for each batch: its header, each row's first task, and the tasks.
+# A task's rows see every slot up to their own or to MUTUAL. They have PARTS tasks in a series, each with its partials.
 TASK_COUNT, ROWS_AT, TASKS_AT, PARTIALS_AT = range(4)
-PAGES_AT, SLOT, LAST_SEEN, FIRST_PARTIAL, PARTIAL_COUNT, PARTIAL_STEP, ROW_WORDS = range(7)
-FIRST_ROW, ROW_COUNT, FIRST_PAGE, STOP_PAGE, TASK_PARTIAL, TASK_WORDS = range(6)
+FIRST_ROW, ROW_COUNT, FIRST_SLOT, MUTUAL, PAGES_AT, FIRST_PAGE, STOP_PAGE, FIRST_PARTIAL, PARTS, TASK_WORDS = range(10)
 
 PARTIAL_EXTRA = 16  # floats after a partial's values: the highest score, the sum of weights, and padding
 NO_SCORE = -1e30
@@ -58,8 +58,8 @@ class Heads:
         """For one row."""
         return self.count * (self.size + PARTIAL_EXTRA)
 
-    def cached(self, row: Pointer, page: Value, layer: Value, kv_head: Value) -> Head:
-        return Head.find(row[PAGES_AT], page, layer * self.kv_count + kv_head, self.size, self.cache_type)
+    def cached(self, task: Pointer, page: Value, layer: Value, kv_head: Value) -> Head:
+        return Head.find(task[PAGES_AT], page, layer * self.kv_count + kv_head, self.size, self.cache_type)
 
     def partial(self, plan: Pointer, index: Value, head: Value) -> Pointer:
         return Pointer.at(plan[PARTIALS_AT], F32) + index * self.partial_floats + head * (self.size + PARTIAL_EXTRA)
@@ -95,15 +95,20 @@ class _Scoring:
         return where(visible, scores, float("-inf"))
 
 
-def _entry(plan: Pointer, row: Value) -> Pointer:
-    return Pointer.at(plan[ROWS_AT], I64) + row * ROW_WORDS
+def _task(plan: Pointer, index: Value) -> Pointer:
+    return Pointer.at(plan[TASKS_AT], I64) + index * TASK_WORDS
+
+
+def _first_task(plan: Pointer, row: Value) -> Pointer:
+    return _task(plan, Pointer.at(plan[ROWS_AT], I64)[row])
 
 
 def store(row: Value, plan: WordsAt, k: Table, v: Table, layer: Value, *, heads: Heads) -> None:
-    entry = _entry(plan, row)
+    task = _first_task(plan, row)
+    slot = task[FIRST_SLOT] + row - task[FIRST_ROW]
     for kv_head in loop(0, heads.kv_count):
-        cached = heads.cached(entry, entry[SLOT] // PAGE_SLOTS, layer, kv_head)
-        cached.store(entry[SLOT] % PAGE_SLOTS, k[row] + kv_head * heads.size, v[row] + kv_head * heads.size)
+        cached = heads.cached(task, slot // PAGE_SLOTS, layer, kv_head)
+        cached.store(slot % PAGE_SLOTS, k[row] + kv_head * heads.size, v[row] + kv_head * heads.size)
 
 
 def attend(
@@ -120,14 +125,14 @@ def attend(
     alibi: bool,
 ) -> None:
     """An item is one kv head of one task: a few rows of a sequence against some of its pages."""
-    kv_head = item // plan[TASK_COUNT]
-    task = Pointer.at(plan[TASKS_AT], I64) + item % plan[TASK_COUNT] * TASK_WORDS
+    kv_head, task = item // plan[TASK_COUNT], _task(plan, item % plan[TASK_COUNT])
     query_count = task[ROW_COUNT] * heads.group  # the query heads that share this kv head are handled together
 
     def query(page: Value, index: Value) -> _Query:
         row, head = task[FIRST_ROW] + index // heads.group, kv_head * heads.group + index % heads.group
-        own, last = (_entry(plan, row)[word] - page * PAGE_SLOTS for word in (SLOT, LAST_SEEN))
-        partial = heads.partial(plan, task[TASK_PARTIAL] + index // heads.group, head)
+        own = task[FIRST_SLOT] + index // heads.group - page * PAGE_SLOTS
+        last = maximum(own, task[MUTUAL] - page * PAGE_SLOTS)
+        partial = heads.partial(plan, task[FIRST_PARTIAL] + index // heads.group, head)
         first, stop = maximum(own - window + 1, 0), minimum(last + 1, PAGE_SLOTS)
         return _Query(q[row] + head * heads.size, partial, head, own, first, stop)
 
@@ -135,7 +140,7 @@ def attend(
         _clear(query(task[FIRST_PAGE], index).partial, heads.size)
     scoring = _Scoring(scale, cap, slopes if alibi else None)
     for page in loop(task[FIRST_PAGE], task[STOP_PAGE]):
-        cached, done = heads.cached(_entry(plan, task[FIRST_ROW]), page, layer, kv_head), Variable(0)
+        cached, done = heads.cached(task, page, layer, kv_head), Variable(0)
         for tile in sorted({QUERY_TILE, heads.group % QUERY_TILE, 1} - {0}, reverse=True):
             with repeat_while(lambda: done.value + tile <= query_count):
                 _attend_tile(cached, tile, lambda index: query(page, done.value + index), scoring)
@@ -143,11 +148,12 @@ def attend(
 
 
 def finish(row: Value, plan: WordsAt, out: Table, *, heads: Heads) -> None:
-    entry = _entry(plan, row)
+    task = _first_task(plan, row)
+    first = task[FIRST_PARTIAL] + row - task[FIRST_ROW]
     for head in loop(0, heads.count):
-        whole = heads.partial(plan, entry[FIRST_PARTIAL], head)
-        for index in loop(1, entry[PARTIAL_COUNT]):
-            _fold(whole, heads.partial(plan, entry[FIRST_PARTIAL] + index * entry[PARTIAL_STEP], head), heads.size)
+        whole = heads.partial(plan, first, head)
+        for part in loop(1, task[PARTS]):
+            _fold(whole, heads.partial(plan, first + part * task[ROW_COUNT], head), heads.size)
         for at in runs(heads.size, tile_lanes()):
             (out[row] + head * heads.size)[at] = whole[at] * (1 / whole[heads.size + 1])
 
