@@ -92,15 +92,14 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
     header, form, rows = block.of(U16), layout.inputs, layout.panel
     run_count, groups = layout.block // form.run, RUN // form.group
     ahead = target().prefetch if len(sums) == 1 else BATCH_PREFETCH
-    _prefetch(header, range(0, 2 * rows * layout.header_words, 64), ahead)
+    _prefetch(header, 2 * rows * layout.header_words, ahead)
     factors = _group_factors(header, layout)
     for run in loop(0, run_count):
         words = (header + layout.header_words * rows).of(U32) + run * layout.run_words * rows
-        lines = range(0, 4 * rows * layout.run_words, 64)  # prefetched a few at a time, since a burst would stall
+        _prefetch(words, 4 * rows * layout.run_words, ahead)
         xs = [x + (index * run_count + run) * form.run_words for x in inputs]
         if form.word == "floats":
             for column in range(form.run):
-                _prefetch(words, _share(lines, column, form.run), ahead)
                 weights = words.of(F32)[column * rows, rows]
                 for summed, x in zip(sums, xs, strict=True):
                     summed.value = fma(weights, x[column], summed.value)
@@ -108,8 +107,7 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
         for group in range(groups):
             offsets = [x + form.value_words + 1 + group for x in xs]
             dots = [Dot((I32 * rows)(offset.of(I32)[0] if form.zero else 0), layout.level_bits) for offset in offsets]
-            for word in _share(range(form.value_words), group, groups):
-                _prefetch(words, _share(lines, word, form.value_words), ahead)
+            for word in range(group * form.value_words // groups, (group + 1) * form.value_words // groups):
                 levels = _levels(words, word, layout)
                 for dot, x in zip(dots, xs, strict=True):
                     dot.add(levels, (I32 * rows)(x.of(I32)[word]))
@@ -120,12 +118,8 @@ def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], inde
                     summed.value = fma(minimum[0], offset[0], summed.value)
 
 
-def _share(whole: range, part: int, parts: int) -> range:
-    return whole[part * len(whole) // parts : (part + 1) * len(whole) // parts]
-
-
-def _prefetch(start: Pointer, lines: range, ahead: Prefetch) -> None:
-    for line in lines:
+def _prefetch(start: Pointer, size: int, ahead: Prefetch) -> None:
+    for line in range(0, size, 64):
         prefetch(start.of(U8) + (line + ahead.bytes_ahead), ahead.level)
 
 
