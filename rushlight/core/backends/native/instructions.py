@@ -27,6 +27,10 @@ from rushlight.core.backends.native.vector import (
 )
 
 VNNI = ("avx512", "avxvnni")
+PAIRWISE = {  # without VNNI, x86 multiplies and adds in pairs. LLVM's names, by the bits of a factor
+    "avx2": {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx2.pmadd.wd"},
+    "avx512bw": {8: "llvm.x86.avx512.pmaddubs.w.512", 16: "llvm.x86.avx512.pmaddw.d.512"},
+}
 
 
 def _by_register(operation: Callable[..., Value], *vectors: Value) -> Value:
@@ -53,6 +57,11 @@ def full_bytes_are_unsigned(target: Target) -> bool:
     return target.isa in VNNI
 
 
+def _pair_products(a: Value, b: Value) -> Value:
+    """a[0] b[0] + a[1] b[1] and so on, in lanes twice as wide. Where they are bytes, those of `a` are unsigned."""
+    return _instruction(PAIRWISE[target().isa][a.type.bits], Type("i", 2 * a.type.bits), a, b)
+
+
 class Dot:
     """Adds up, in each 32-bit lane, the dot products of words: two 16-bit integers, or four bytes.
 
@@ -61,7 +70,7 @@ class Dot:
 
     def __init__(self, start: Value, bits: int) -> None:
         self.sums, self.bits = start, bits
-        self.pairs: list[Value] = []  # AVX2's 16-bit sums, which are widened only when one more could overflow
+        self.pairs: list[Value] = []  # 16-bit sums of pairs, which are widened only when one more could overflow
         self.count = 0
 
     def add(self, weights: Value, inputs: Value) -> None:
@@ -71,9 +80,9 @@ class Dot:
         if isa in VNNI:
             name = "vpdpwssd" if self.bits == 16 else "vpdpbusd"
             self.sums = _instruction(f"llvm.x86.avx512.{name}.{size}", I32, self.sums, w, x)
-        elif isa == "avx2" and self.bits == 16:
-            self.sums = _by_register(pinned, self.sums + _instruction("llvm.x86.avx2.pmadd.wd", I32, w, x))
-        elif isa == "avx2":
+        elif isa in PAIRWISE and self.bits == 16:
+            self.sums = _by_register(pinned, self.sums + _pair_products(w, x))
+        elif isa in PAIRWISE:
             self._add_pairs(w, x)
         elif isa == "neon" and self.bits <= 8:
             self.sums = _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, self.sums, w, x)
@@ -87,18 +96,16 @@ class Dot:
     def _add_pairs(self, w: Value, x: Value) -> None:
         """Each sum is pinned: left alone, LLVM computes all the products first, and runs out of registers."""
         if self.bits == 8:  # 255 * 127 * 2 would overflow, so the inputs take the signs
-            x = _instruction("llvm.x86.avx2.psign.b", I8, x, w)
+            x = _instruction("llvm.x86.avx2.psign.b", I8, x, w) if target().isa == "avx2" else where(w < 0, -x, x)
             w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
-        products = _instruction("llvm.x86.avx2.pmadd.ub.sw", I16, w, x)
-        self.pairs = [_by_register(pinned, sum(self.pairs, products))]
+        self.pairs = [_by_register(pinned, sum(self.pairs, _pair_products(w, x)))]
         self.count += 1
         if self.count == 32767 // (2 * 127 * min(2**self.bits - 1, 128)):
             self.total()
 
     def total(self) -> Value:
         for pairs in self.pairs:
-            widened = _instruction("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.type(1))
-            self.sums = _by_register(pinned, self.sums + widened)
+            self.sums = _by_register(pinned, self.sums + _pair_products(pairs, pairs.type(1)))
         self.pairs, self.count = [], 0
         return self.sums
 

@@ -40,8 +40,10 @@ class Target:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = (  # best first
-    Target("avx512", 16, 32, (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")),
+    Target("avx512", 16, 32, (*_AVX512, "avx512vnni")),
+    Target("avx512bw", 16, 32, _AVX512),
     Target("avxvnni", 8, 16, (*_AVX2, "avxvnni")),
     Target("avx2", 8, 16, _AVX2),
     Target("neon", 4, 32, ("neon", "dotprod")),

@@ -170,7 +170,7 @@ def intrinsic(name: str, result: Type | None, *arguments: "Value | Pointer") -> 
 def pinned(register: Value) -> Value:
     """The same value, but computed here: LLVM keeps pinned values in order, and moves no load across them. x86 only."""
     signature = ir.FunctionType(register.ir.type, [register.ir.type])
-    return Value(_builder().asm(signature, "", "=x,0", [register.ir], side_effect=True), register.type)
+    return Value(_builder().asm(signature, "", "=v,0", [register.ir], side_effect=True), register.type)
 
 
 @dataclass(frozen=True, eq=False)
