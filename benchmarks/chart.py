@@ -7,11 +7,12 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 ROW = re.compile(r"^\| ([^|]+) \|[^|]*\| *(?:([\d.]+)x)? *\|[^|]*\| ([\d.]+)x \|[^|]*GB/s \|$", re.MULTILINE)
 SERIES = (("prompt", "#d9822b"), ("generation", "#2b6cb0"))
 LEFT, TOP, ROW_HEIGHT, BAR_HEIGHT, WIDTH = 215, 40, 34, 13, 720
+LONGEST = 4  # a greater ratio runs off the scale, so as not to flatten the rest
 
 
 def main() -> None:
     rows = ROW.findall(PAGE.read_text(encoding="utf-8"))
-    unit = (WIDTH - LEFT - 50) / max(float(ratio) for _, *ratios in rows for ratio in ratios if ratio)
+    unit = (WIDTH - LEFT - 130) / LONGEST
     bottom, shapes = TOP + ROW_HEIGHT * len(rows), []
 
     def bar(x: float, y: float, length: float, colour: str, label: str) -> None:
@@ -25,7 +26,8 @@ def main() -> None:
         shapes.append(f'<text x="{LEFT - 8}" y="{y + 18}" text-anchor="end">{title}</text>')
         for place, (ratio, (_, colour)) in enumerate(zip(ratios, SERIES, strict=True)):
             if ratio:
-                bar(LEFT, y + place * BAR_HEIGHT, float(ratio) * unit, colour, f"{ratio}x")
+                label = f"{ratio}x, off the scale" if float(ratio) > LONGEST else f"{ratio}x"
+                bar(LEFT, y + place * BAR_HEIGHT, min(float(ratio), LONGEST) * unit, colour, label)
     shapes.append(f'<path d="M{LEFT + unit:.0f} {TOP - 4}V{bottom}" stroke="black" stroke-dasharray="4 3"/>')
     shapes.append(f'<text x="{LEFT + unit:.0f}" y="{bottom + 14}" text-anchor="middle">llama.cpp</text>')
     frame = f'viewBox="0 0 {WIDTH} {bottom + 24}" font-family="sans-serif" font-size="12"'
