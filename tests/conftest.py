@@ -20,6 +20,12 @@ def backend(request):
 
 
 @pytest.fixture
+def no_bytecode(monkeypatch):
+    """For a child under a file size limit: Python would cut its .pyc files short, and every later import would fail."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
+@pytest.fixture
 def home(tmp_path, tmp_path_factory, monkeypatch):
     """Throwaway folders for chats, history and caches. The tests share one cache, for the sake of the kernels."""
     monkeypatch.setenv("RUSHLIGHT_DATA", str(tmp_path / "data"))

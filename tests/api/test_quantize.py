@@ -226,7 +226,7 @@ def interfered(out, interference, *arguments):
 
 @posix
 @pytest.mark.parametrize("calibrating", [False, True])
-def test_a_full_disk_leaves_nothing(out, text, calibrating):
+def test_a_full_disk_leaves_nothing(out, text, calibrating, no_bytecode):
     limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
     done = interfered(out, limit, *(["--calibrate", text] if calibrating else []))
     assert done.returncode == 1

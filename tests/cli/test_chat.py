@@ -127,7 +127,7 @@ def test_a_kill_in_the_middle_of_a_save_keeps_the_last_whole_file(tmp_path):
     assert said(json.loads(path.read_text())) == ["one", "three"] and list(tmp_path.iterdir()) == [path]
 
 
-def test_a_full_disk_keeps_the_last_whole_file_and_the_chat(tmp_path):
+def test_a_full_disk_keeps_the_last_whole_file_and_the_chat(tmp_path, no_bytecode):
     import resource
 
     options = (*OK, "--conversation", path := tmp_path / "chat.json")

@@ -174,7 +174,7 @@ def test_a_stopped_job_leaves_no_output_and_resumes(tmp_path, name):
     assert np.array_equal(np.load(out), np.tile(shared_model().embed(MANY), (len(sent) // len(MANY), 1)))
 
 
-def test_a_full_disk_costs_only_the_rows_since_the_last_note(tmp_path):
+def test_a_full_disk_costs_only_the_rows_since_the_last_note(tmp_path, no_bytecode):
     resource, out = pytest.importorskip("resource"), tmp_path / "out.npy"
     command("embed", "-o", out, stdin=as_bytes(MANY[:20]) + b"\xff")
 

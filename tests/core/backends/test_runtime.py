@@ -64,13 +64,11 @@ print(model.logits([Feed(model.new_cache(), [1, 2, 3])]).tobytes().hex())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
-def test_first_runs_at_once_and_one_that_cannot_write_whole_files(tmp_path, monkeypatch, request):
+def test_first_runs_at_once_and_one_that_cannot_write_whole_files(tmp_path, monkeypatch, request, no_bytecode):
     monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path))
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))"
     runs = [
-        subprocess.Popen(
-            [sys.executable, "-B", "-c", before + TINY_RUN], stdout=subprocess.PIPE, cwd=request.config.rootpath
-        )
+        subprocess.Popen([sys.executable, "-c", before + TINY_RUN], stdout=subprocess.PIPE, cwd=request.config.rootpath)
         for before in ("", "", full_disk)
     ]
     outputs = {run.communicate()[0] for run in runs}
