@@ -27,7 +27,7 @@ from rushlight.api.loading import STARTER, open_model
 from rushlight.core.cache import CacheShape
 from rushlight.core.machine import default_threads
 from rushlight.core.models.families import configure
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.tensor import TensorType
 from rushlight.files import cache_folder
 
 Rates = tuple[float | None, float | None]  # tokens a second: prompt, generation

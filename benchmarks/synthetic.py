@@ -5,8 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from rushlight.core.blocks import FORMATS
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import TensorType
 
 # hidden, layers, feed-forward, heads, kv heads
 SHAPES = {"1b": (2048, 22, 5632, 32, 4), "6b": (4096, 28, 13696, 32, 2)}  # TinyLlama-1.1B, ChatGLM3-6B

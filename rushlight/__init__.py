@@ -12,13 +12,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rushlight.api.chat.conversation import Conversation
     from rushlight.api.cluster import Cluster
-    from rushlight.api.conversation import Conversation
+    from rushlight.api.generation.results import Completion
+    from rushlight.api.generation.stream import Stream
     from rushlight.api.loading import load
     from rushlight.api.model import Model
-    from rushlight.api.quantizing import quantize
-    from rushlight.api.results import Completion
-    from rushlight.api.stream import Stream
+    from rushlight.api.quantizing.quantize import quantize
     from rushlight.errors import RushlightError
     from rushlight.prompts.messages import Message, ToolCall
 
@@ -37,15 +37,15 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "api.cluster",
-    "Completion": "api.results",
-    "Conversation": "api.conversation",
+    "Completion": "api.generation.results",
+    "Conversation": "api.chat.conversation",
     "Message": "prompts.messages",
     "Model": "api.model",
     "RushlightError": "errors",
-    "Stream": "api.stream",
+    "Stream": "api.generation.stream",
     "ToolCall": "prompts.messages",
     "load": "api.loading",
-    "quantize": "api.quantizing",
+    "quantize": "api.quantizing.quantize",
 }
 
 

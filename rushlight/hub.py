@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from rushlight.core.fields import Fields
 from rushlight.core.formats.huggingface import TOKENIZER_FILES, WEIGHT_FILES
 from rushlight.core.models.families import family_of_config
+from rushlight.core.tensors.fields import Fields
 from rushlight.errors import RushlightError, log
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rushlight
-from rushlight.api.settings import Settings
+from rushlight.api.generation.settings import Settings
 from rushlight.cli.screen.commands import COMMANDS
 from tests.conftest import STARTER
 from tests.writing import shared_model

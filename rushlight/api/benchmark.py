@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rushlight.api.model import Model
-from rushlight.core.generation.engine import MOST_RUNNING
+from rushlight.core.engine.engine import MOST_RUNNING
 from rushlight.errors import RushlightError
 
 

@@ -19,14 +19,14 @@ from unittest.mock import patch
 
 from pydantic import PositiveInt
 
-from rushlight.api.embedding import Embedding, EmbedSettings, Input, collect, in_batches
+from rushlight.api.embedding.embedder import Embedding, EmbedSettings, Input, collect, in_batches
+from rushlight.api.generation.prompt import Prompt
+from rushlight.api.generation.results import Completion
+from rushlight.api.generation.settings import Settings, checked
 from rushlight.api.loading import Name, anywhere, load, model_name, open_model
 from rushlight.api.model import Model
-from rushlight.api.prompt import Prompt
-from rushlight.api.results import Completion
-from rushlight.api.settings import Settings, checked
 from rushlight.api.validation import validate
-from rushlight.core.generation.engine import MOST_RUNNING
+from rushlight.core.engine.engine import MOST_RUNNING
 from rushlight.core.machine import default_threads
 from rushlight.core.models.families import configure
 from rushlight.errors import RushlightError, log

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from rushlight.api.generation.settings import Origin
 from rushlight.api.model import Model
-from rushlight.api.settings import Origin
 from rushlight.core.backends import open_backend
 from rushlight.core.cache import CacheType
-from rushlight.core.checkpoint import Checkpoint
+from rushlight.core.engine.engine import Engine
+from rushlight.core.engine.speculation import Drafter, DraftModel, Lookup
 from rushlight.core.formats import open_checkpoint, with_adapter
-from rushlight.core.generation.drafts import Drafter, DraftModel, Lookup
-from rushlight.core.generation.engine import Engine
 from rushlight.core.models.families import configure
 from rushlight.core.models.transformer import Transformer
+from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError, log
 from rushlight.hub import resolve_model
 from rushlight.tokenizers import load_tokenizer

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from rushlight.api.embedding import Embedder, Embedding, EmbedSettings, Input, collect
+from rushlight.api.embedding.embedder import Embedder, Embedding, EmbedSettings, Input, collect
+from rushlight.api.embedding.reranking import Ranked, rerank
+from rushlight.api.generation.prompt import Prompt, encode_prompt, encode_text, fit
+from rushlight.api.generation.results import Completion
+from rushlight.api.generation.settings import Origin, Settings, checked, with_defaults
+from rushlight.api.generation.stream import Stream
 from rushlight.api.messages import parse_messages
-from rushlight.api.prompt import Prompt, encode_prompt, encode_text, fit
-from rushlight.api.reranking import Ranked, rerank
-from rushlight.api.results import Completion
-from rushlight.api.scoring import Method, Perplexity, Watcher, perplexity
-from rushlight.api.settings import Origin, Settings, checked, with_defaults
-from rushlight.api.stream import Stream
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.embedding import Pooler
-from rushlight.core.generation.engine import MOST_RUNNING, Engine
-from rushlight.core.tensor import Floats
+from rushlight.api.perplexity import Method, Perplexity, Watcher, perplexity
+from rushlight.core.engine.engine import MOST_RUNNING, Engine
+from rushlight.core.tasks.embedding import Pooler
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 from rushlight.prompts import Message, Template, load_template
 from rushlight.tokenizers.protocol import Tokenizer
@@ -52,7 +52,7 @@ class Model:
 
     @cached_property
     def grammar_vocabulary(self) -> "LLTokenizer":
-        from rushlight.api.constraints import grammar_vocabulary
+        from rushlight.api.generation.constraints import grammar_vocabulary
 
         return grammar_vocabulary(self.tokenizer, self.config.vocab_size)
 

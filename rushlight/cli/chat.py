@@ -64,9 +64,9 @@ def chat(
         at_most_one({"a system message": settings.get("system"), "an opening text": opening})
         settings |= {"raw": True} if opening is None else {"raw": True, "system": opening}
 
-    from rushlight.api.conversation import Conversation
-    from rushlight.api.saved_chats import read_chat, recent_chats
-    from rushlight.api.settings import checked
+    from rushlight.api.chat.conversation import Conversation
+    from rushlight.api.chat.saved_chats import read_chat, recent_chats
+    from rushlight.api.generation.settings import checked
     from rushlight.cli.screen.commands import find_command
     from rushlight.cli.screen.keeper import Keeper
     from rushlight.cli.screen.session import Session
@@ -104,7 +104,7 @@ def chat(
 
 
 def _source(no_save: bool, encoding: str | None) -> "Editor | Pipe":
-    from rushlight.api.saved_chats import data_folder
+    from rushlight.api.chat.saved_chats import data_folder
     from rushlight.cli.screen.commands import ARGUMENTS, COMMANDS
     from rushlight.cli.screen.editor import Editor, Pipe
 

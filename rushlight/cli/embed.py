@@ -16,7 +16,7 @@ from rushlight.cli.options import Json, ModelOptions, option
 from rushlight.cli.texts import JSON_SUFFIXES, Record, Source, TextOptions
 
 if TYPE_CHECKING:
-    from rushlight.api.embedding import Embedding
+    from rushlight.api.embedding.embedder import Embedding
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_COMPARED = 64
@@ -118,7 +118,7 @@ def _recipe(arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, An
 
 
 def _reporting_cuts(results: Iterator[tuple[Record, "Embedding"]]) -> Iterator[tuple[Record, "Embedding"]]:
-    from rushlight.api.embedding import Cuts
+    from rushlight.api.embedding.embedder import Cuts
 
     cuts = Cuts()
     for record, result in results:
@@ -137,7 +137,7 @@ def _write_lines(results: Iterator[tuple[Record, "Embedding"]]) -> None:
 def _write_similarity(results: list[tuple[Record, "Embedding"]], json: bool) -> None:
     import numpy as np
 
-    from rushlight.core.embedding import normalized
+    from rushlight.core.tasks.embedding import normalized
 
     units = normalized(np.stack([result.vector for _, result in results]), "l2")
     if not json:

@@ -16,7 +16,7 @@ from rushlight.cli.options import Encoding, Json, ModelOptions, SamplingOptions,
 from rushlight.errors import RushlightError
 
 if TYPE_CHECKING:
-    from rushlight.api.results import Completion
+    from rushlight.api.generation.results import Completion
 
 OPENINGS = ("Long ago,", "The first time", "Nobody knew", "In the morning", "It is often said", "Here is how", "def")
 
@@ -75,7 +75,7 @@ def generate(
     if mode not in (None, "chat", "generate"):
         raise typer.BadParameter(f"--mode is chat or generate, not {mode!r}")
 
-    from rushlight.api.settings import checked
+    from rushlight.api.generation.settings import checked
 
     flags = {"raw": raw or random_prompt or mode == "generate", "controls": controls, "truncate": truncate}
     flags["prompt_logprobs"] = prompt_logprobs

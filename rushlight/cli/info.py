@@ -22,7 +22,7 @@ def info(
 
     Only the header is read. Names are GGUF's, whatever the format of the file.
     """
-    from rushlight.api.description import describe
+    from rushlight.api.info import describe
     from rushlight.api.loading import open_model
 
     facts = describe(open_model(model.model, model.lora))

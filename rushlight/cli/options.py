@@ -155,7 +155,7 @@ class SamplingOptions:
 
     def settings(self, encoding: str | None) -> dict[str, Any]:
         """For `Model.generate`, checked, and with the files read."""
-        from rushlight.api.settings import checked
+        from rushlight.api.generation.settings import checked
 
         at_most_one({"--system": self.system, "--system-file": self.system_file})
         at_most_one({"--json-schema": self.json_schema, "--regex": self.regex, "--grammar": self.grammar})

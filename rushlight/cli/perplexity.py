@@ -19,7 +19,7 @@ from rushlight.files import text_pieces
 
 if TYPE_CHECKING:
     from rushlight.api.model import Model
-    from rushlight.api.scoring import Perplexity
+    from rushlight.api.perplexity import Perplexity
 
 LONGEST_SHOWN = 20_000  # characters
 SHADES = ((2, ""), (5, "48;5;229;30"), (9, "48;5;215;30"), (math.inf, "48;5;203;30"))  # bits, and a terminal's colours

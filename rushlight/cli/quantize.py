@@ -63,7 +63,7 @@ def quantize(
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), signal.default_int_handler)
 
-    from rushlight.api.quantizing import quantize
+    from rushlight.api.quantizing.quantize import quantize
 
     with output.progress("starting", counts=False) as advance:
         report = quantize(

@@ -7,7 +7,7 @@ from rushlight.cli import output
 from rushlight.errors import log
 
 if TYPE_CHECKING:
-    from rushlight.api.results import Chunk, Completion, Logprob
+    from rushlight.api.generation.results import Chunk, Completion, Logprob
     from rushlight.prompts.messages import ToolCall
 
 

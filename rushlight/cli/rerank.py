@@ -11,7 +11,7 @@ from rushlight.cli.options import Json, ModelOptions, option
 from rushlight.cli.texts import Record, TextOptions
 
 if TYPE_CHECKING:
-    from rushlight.api.reranking import Ranked
+    from rushlight.api.embedding.reranking import Ranked
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -35,9 +35,9 @@ def rerank(
     """
     source = texts.source(documents, "DOCUMENT")
 
-    from rushlight.api.embedding import Cuts
+    from rushlight.api.embedding.embedder import Cuts
+    from rushlight.api.embedding.reranking import Reranker, best_first
     from rushlight.api.loading import model_name
-    from rushlight.api.reranking import Reranker, best_first
 
     reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)), query, truncate), Cuts()
 

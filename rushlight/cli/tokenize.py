@@ -32,8 +32,8 @@ def tokenize(
     if text is None:
         text = read_input(file or piped_input("give a text, a --file or a pipe"), encoding)
 
+    from rushlight.api.generation.prompt import encode_text
     from rushlight.api.loading import open_model
-    from rushlight.api.prompt import encode_text
     from rushlight.tokenizers import load_tokenizer
 
     tokenizer = load_tokenizer(open_model(model.model).metadata)

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 from pydantic_core import to_json
 
-from rushlight.api.embedding import Cuts, Embedding
+from rushlight.api.embedding.embedder import Cuts, Embedding
 from rushlight.api.validation import validate
 from rushlight.cli.texts import Record, Source
 from rushlight.errors import RushlightError, log

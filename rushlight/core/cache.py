@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from rushlight.core.tensor import Bytes
+from rushlight.core.tensors.tensor import Bytes
 
 PAGE_SLOTS = 256
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rushlight.api.generation.results import Logprob
 from rushlight.api.messages import parse_messages
 from rushlight.api.model import Model
-from rushlight.api.results import Logprob
 from rushlight.prompts import Message, ToolCall
 from rushlight.prompts.tools import call_arguments, parse_calls
 from rushlight.server.answers import Caller, Event

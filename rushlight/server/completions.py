@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rushlight.api.results import Chunk, Logprob
+from rushlight.api.generation.results import Chunk, Logprob
 from rushlight.server.answers import Caller, Event
 from rushlight.server.errors import Refusal
 from rushlight.server.generation import Choices

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rushlight.api.prompt import Prompt
-from rushlight.api.results import Chunk
-from rushlight.api.stream import Stream
+from rushlight.api.generation.prompt import Prompt
+from rushlight.api.generation.results import Chunk
+from rushlight.api.generation.stream import Stream
 from rushlight.server.answers import Caller, Event
 from rushlight.server.errors import Refusal
 from rushlight.server.requests import MOST_CHOICES, Generation

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from rushlight.api.validation import parse_json
-from rushlight.core.embedding import Normalization
+from rushlight.core.tasks.embedding import Normalization
 from rushlight.server.errors import Refusal
 
 MOST_CHOICES = 64  # prompts times n

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rushlight.api.embedding import is_reranker
+from rushlight.api.embedding.embedder import is_reranker
 from rushlight.api.model import Model
 from rushlight.server.errors import Refusal
 

@@ -4,9 +4,9 @@ import base64
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rushlight.api.embedding import Input, numbered
+from rushlight.api.embedding.embedder import Input, numbered
+from rushlight.api.embedding.reranking import Reranker, best_first
 from rushlight.api.model import Model
-from rushlight.api.reranking import Reranker, best_first
 from rushlight.server.answers import Caller
 from rushlight.server.requests import EmbeddingRequest, RerankRequest, TokenizeRequest
 from rushlight.server.service import Service

@@ -12,9 +12,9 @@ import pytest
 
 import rushlight
 from rushlight import Conversation, Message, RushlightError, ToolCall
-from rushlight.api import saved_caches
+from rushlight.api.chat import saved_caches
+from rushlight.api.chat.saved_caches import cache_path
 from rushlight.api.loading import open_model
-from rushlight.api.saved_caches import cache_path
 from tests.checkpoints import BINS, FAMILIES
 from tests.writing import TINY, Script, shared_model
 

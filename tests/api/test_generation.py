@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import rushlight
 from rushlight import RushlightError
-from rushlight.api.settings import with_defaults
-from rushlight.api.stops import StopFinder
+from rushlight.api.generation.settings import with_defaults
+from rushlight.api.generation.stops import StopFinder
 from rushlight.core.sampling import LogitBias, TopK
 from rushlight.hub import resolve_model
 from tests.checkpoints import BINS

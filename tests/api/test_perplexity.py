@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import rushlight
-from rushlight.api import scoring
+from rushlight.api import perplexity as scoring
 from rushlight.core.models.transformer import Feed
-from rushlight.core.perplexity import Framing, sliding_windows
+from rushlight.core.tasks.perplexity import Framing, sliding_windows
 from rushlight.errors import RushlightError
 from tests.checkpoints import BINS, answers
 from tests.conftest import STARTER

@@ -16,10 +16,10 @@ import pyte
 import pytest
 
 import rushlight
-from rushlight.api import model_files
-from rushlight.api.calibration_text import builtin_text
 from rushlight.api.loading import open_model
-from rushlight.api.quantizing import parse_size
+from rushlight.api.quantizing import model_files
+from rushlight.api.quantizing.calibration_text import builtin_text
+from rushlight.api.quantizing.quantize import parse_size
 from rushlight.core.formats import open_checkpoint
 from rushlight.core.quant.presets import NAMES
 from rushlight.errors import RushlightError
@@ -216,7 +216,9 @@ def test_free_space_is_checked_first(out, monkeypatch):
 def interfered(out, interference, *arguments):
     """Runs the command in a process that first runs `interference`, over an output that already exists."""
     out.write_text("precious")
-    script = f"import os, resource, rushlight.cli, rushlight.core.tensor as t; {interference}; rushlight.cli.main()"
+    script = (
+        f"import os, resource, rushlight.cli, rushlight.core.tensors.tensor as t; {interference}; rushlight.cli.main()"
+    )
     line = [sys.executable, "-c", script, "quantize", TINY, out, "--force", "-t", "1", *arguments]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     assert out.read_text() == "precious"

@@ -12,7 +12,7 @@ import time
 import pytest
 from rich.console import Console
 
-from rushlight.api.results import Chunk
+from rushlight.api.generation.results import Chunk
 from rushlight.cli.screen import display
 from rushlight.cli.screen.markdown import Markdown, render
 from rushlight.core.models.transformer import Transformer

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rushlight.core.generation.drafts import DraftModel, Lookup
-from rushlight.core.generation.engine import Engine
-from rushlight.core.generation.job import Job
+from rushlight.core.engine.engine import Engine
+from rushlight.core.engine.job import Job
+from rushlight.core.engine.speculation import DraftModel, Lookup
 from rushlight.core.models.transformer import Feed
 from rushlight.core.sampling import Candidates, Draw, LogitBias, Penalties, Temperature, TopK
 from rushlight.errors import RushlightError

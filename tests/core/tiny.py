@@ -6,7 +6,7 @@ import numpy as np
 from rushlight.core.backends import open_backend
 from rushlight.core.config import Config, Rotary
 from rushlight.core.models.transformer import Transformer
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.tensor import Tensor, TensorType
 
 VOCAB, HIDDEN, FFN = 200, 64, 96
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import rushlight
-from rushlight.core.generation.job import Job
+from rushlight.core.engine.job import Job
 from rushlight.core.models.transformer import BATCH_ROWS
 from rushlight.server import running as running_module
 from rushlight.server.guards import LARGEST_BODY

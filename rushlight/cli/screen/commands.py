@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from rushlight.api.saved_chats import read_chat, recent_chats
-from rushlight.api.settings import Settings, with_defaults
+from rushlight.api.chat.saved_chats import read_chat, recent_chats
+from rushlight.api.generation.settings import Settings, with_defaults
 from rushlight.cli import output
 from rushlight.cli.inputs import read_input, read_json
 from rushlight.cli.screen.session import Command, Session

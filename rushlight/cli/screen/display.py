@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from rushlight.api.results import Chunk
+from rushlight.api.generation.results import Chunk
 from rushlight.cli.output import printable
 from rushlight.cli.screen.markdown import Markdown, breakable, render, settled_length
 from rushlight.errors import log

@@ -17,7 +17,7 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from rushlight.api.prompt import LONGEST_TEXT
+from rushlight.api.generation.prompt import LONGEST_TEXT
 from rushlight.errors import RushlightError, log
 from rushlight.files import decode_text
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rushlight.api.conversation import Conversation
-from rushlight.api.saved_chats import new_chat_path
+from rushlight.api.chat.conversation import Conversation
+from rushlight.api.chat.saved_chats import new_chat_path
 from rushlight.errors import RushlightError, log
 
 

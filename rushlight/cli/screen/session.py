@@ -9,11 +9,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from rushlight.api.conversation import Conversation
+from rushlight.api.chat.conversation import Conversation
+from rushlight.api.chat.saved_chats import read_chat
+from rushlight.api.generation.results import Chunk, Completion, Timings
+from rushlight.api.generation.stream import Stream
 from rushlight.api.model import Model
-from rushlight.api.results import Chunk, Completion, Timings
-from rushlight.api.saved_chats import read_chat
-from rushlight.api.stream import Stream
 from rushlight.cli import output, replies
 from rushlight.cli.screen.display import Display
 from rushlight.cli.screen.editor import Editor, Line, Pipe

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from rushlight.core.cache import Cache, CacheShape
 from rushlight.core.config import Activation
 from rushlight.core.sampling import Candidates, Stage
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor
 
 Rows: TypeAlias = Any
 Matrix: TypeAlias = Any

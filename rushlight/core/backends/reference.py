@@ -11,7 +11,7 @@ from rushlight.core.backends.ops import Attention, Program, Span
 from rushlight.core.cache import PAGE_SLOTS, Cache, CacheShape
 from rushlight.core.config import Activation
 from rushlight.core.sampling import Candidates, Stage
-from rushlight.core.tensor import Bytes, Floats, Tensor
+from rushlight.core.tensors.tensor import Bytes, Floats, Tensor
 
 HALF_MAX = 65504.0
 

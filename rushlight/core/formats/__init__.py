@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.formats.adapters import adapted
 from rushlight.core.formats.chatglm_bin import read_bin
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.huggingface import read_folder
 from rushlight.core.formats.identify import identify
 from rushlight.core.models.families import completed
+from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError
 
 __all__ = ["open_checkpoint", "with_adapter"]

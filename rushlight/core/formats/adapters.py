@@ -10,9 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from rushlight.core import views
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.formats.conversion import renamed
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.huggingface import WEIGHT_FILES, read_weights
@@ -20,7 +17,10 @@ from rushlight.core.formats.identify import identify
 from rushlight.core.models.families import families, family_of
 from rushlight.core.models.family import Family, Header
 from rushlight.core.models.prefix import with_prefix_computed
-from rushlight.core.tensor import Bytes, Floats, Tensor, TensorType
+from rushlight.core.tensors import views
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Bytes, Floats, Tensor, TensorType
 from rushlight.errors import RushlightError
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core import views
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
 from rushlight.core.formats.chatglm_bin import ALIGNMENT, LAYOUTS, MAGIC, PREFIX, TYPES, Layout
 from rushlight.core.models.families import family_of
 from rushlight.core.models.family import Header
-from rushlight.core.tensor import Bytes, Tensor, TensorType, row_bytes
+from rushlight.core.tensors import views
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rushlight.core import views
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.formats.repacking import merge_row_scales
 from rushlight.core.models.family import Family, Header
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors import views
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
 KEPT_AS_F32 = ("position_embd.weight", "token_types.weight", "ffn_gate_inp.weight")  # and every vector

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
 from rushlight.core.formats.repacking import LOW_BIT_TYPES
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError, log
 
 MAX_KEYS = 10_000

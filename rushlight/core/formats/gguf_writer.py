@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.formats.gguf_reader import SCALARS
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Tensor
 
 ALIGNMENT = 32
 

@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.formats.conversion import convert
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.pytorch_reader import read_pytorch
 from rushlight.core.formats.safetensors_reader import read_safetensors
 from rushlight.core.formats.sentence_settings import read_sentence_settings
 from rushlight.core.models.families import family_of_config
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be NAME.index.json

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rushlight.core.fields import quoted
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
-from rushlight.core.tensor import Floats, Tensor, TensorType
+from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError
 
 FLOOR = 1e-4  # of a matrix's mean: an input that the text never used is not therefore worthless

@@ -10,8 +10,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from rushlight.core.fields import quoted
-from rushlight.core.tensor import StoredRows, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.tensor import StoredRows, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 MAX_TENSORS = 100_000

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rushlight.core.fields import quoted
 from rushlight.core.formats.mapped import MAX_RANK, MappedFile
-from rushlight.core.tensor import Bytes, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 MAX_PICKLE_BYTES = 4 << 20  # a tensor takes about 150

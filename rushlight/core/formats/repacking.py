@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.core.fields import quoted
-from rushlight.core.tensor import Bytes, Tensor, TensorType
-from rushlight.core.views import PLAIN_TYPES
+from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType
+from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
 
 

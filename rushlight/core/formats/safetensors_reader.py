@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from rushlight.core.fields import Fields, parse_json, quoted
 from rushlight.core.formats.mapped import MappedFile
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.fields import Fields, parse_json, quoted
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
 TYPES = {name: TensorType[name] for name in ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8")}

@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import PoolingType
 
-from rushlight.core.fields import Fields, quoted, read_json
+from rushlight.core.tensors.fields import Fields, quoted, read_json
 from rushlight.errors import RushlightError, log
 
 POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}

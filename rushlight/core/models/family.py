@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Activation, Config
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.models import scaling
-from rushlight.core.tensor import Ints, Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Ints, Tensor
 from rushlight.errors import RushlightError
 
 MAX_LAYERS = MAX_HEADS = MAX_HEAD_DIM = MAX_EXPERTS = 1024

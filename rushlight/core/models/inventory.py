@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 
 from rushlight.core.config import Config
-from rushlight.core.fields import quoted
 from rushlight.core.models.scaling import FACTOR_TENSORS
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
 TABLES = ("token_embd", "position_embd", "token_types", "prefix_kv")

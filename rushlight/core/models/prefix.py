@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.models.family import Header
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.errors import RushlightError
 
 # A checkpoint's names for the small network that makes the prefix, and the names that they have until it has run.

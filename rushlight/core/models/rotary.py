@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from rushlight.core.config import Rotary
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 
 STRETCH = 64  # positions
 STRETCHES_KEPT = 64

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rushlight.core.config import Rotary
-from rushlight.core.fields import Fields, quoted
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
 
 FACTOR_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")

@@ -13,7 +13,7 @@ from rushlight.core.machine import require_memory
 from rushlight.core.models.block import Block
 from rushlight.core.models.rotary import Turns
 from rushlight.core.models.weights import Linear, Weights
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.errors import RushlightError
 
 BATCH_ROWS = 256  # rows in one pass: enough to hide the reading of the weights, few enough to stay in cache

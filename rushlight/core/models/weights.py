@@ -7,7 +7,7 @@ import numpy as np
 
 from rushlight.core.backends.ops import Matrix, Ops, Rows, Vector
 from rushlight.core.config import Config
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.errors import RushlightError
 
 

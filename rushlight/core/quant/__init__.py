@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
 from rushlight.core.quant.encode import converted
 from rushlight.core.quant.presets import FLOATS, TABLE, matrices, plan_for, preset_name
 from rushlight.core.quant.workers import Workers
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import log
 
 __all__ = ["quantize_checkpoint", "warn_of_second_rounding"]

@@ -11,15 +11,15 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from rushlight.core import views
 from rushlight.core.quant.calibrate import Encoder
+from rushlight.core.quant.calibration_ops import Named, WatchingOps
 from rushlight.core.quant.encode import checked_floats
-from rushlight.core.quant.feedback import Feedback, damped
+from rushlight.core.quant.gptq import Feedback, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, fits, head_name, matrices
-from rushlight.core.quant.watching import Named, WatchingOps
-from rushlight.core.tensor import Floats, Tensor
-from rushlight.core.tensor import TensorType as T
+from rushlight.core.tensors import views
+from rushlight.core.tensors.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import TensorType as T
 
 PROBE = T.IQ4_NL
 # Q4_0 is not among them because IQ4_NL has its size and less error.

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rushlight.core.quant.calibration_ops import Named, WatchingOps
 from rushlight.core.quant.encode import checked_floats, converted, encode
-from rushlight.core.quant.feedback import Feedback, damped
+from rushlight.core.quant.gptq import Feedback, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, head_name, role
 from rushlight.core.quant.spool import Spool
-from rushlight.core.quant.watching import Named, WatchingOps
 from rushlight.core.quant.workers import Workers
-from rushlight.core.tensor import Bytes, Floats, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.tensor import Bytes, Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work

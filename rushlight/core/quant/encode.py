@@ -5,10 +5,10 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from rushlight.core.blocks import FORMATS
 from rushlight.core.quant import kernels, search
 from rushlight.core.quant.workers import Workers, run_kernel
-from rushlight.core.tensor import Bytes, Floats, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import Bytes, Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 PIECE_VALUES = 1 << 18  # one thread's work at a time, which stays in its cache

@@ -33,8 +33,8 @@ from rushlight.core.backends.native.vector import (
     target,
     where,
 )
-from rushlight.core.blocks import FORMATS, Bits, BlockFormat, width
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.blocks import FORMATS, Bits, BlockFormat, width
+from rushlight.core.tensors.tensor import TensorType
 
 
 def levels(block: BlockFormat) -> Sequence[int]:

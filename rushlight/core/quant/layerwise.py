@@ -14,8 +14,8 @@ from rushlight.core.config import Config
 from rushlight.core.models.block import Block
 from rushlight.core.models.transformer import Feed, Transformer
 from rushlight.core.models.weights import Weights
-from rushlight.core.perplexity import divergence, log_softmax
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tasks.perplexity import divergence, log_softmax
+from rushlight.core.tensors.tensor import Floats, Tensor
 
 Tensors = Mapping[str, Tensor]
 

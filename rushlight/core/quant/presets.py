@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import gguf
 
 from rushlight.core.config import Config
-from rushlight.core.tensor import Tensor
-from rushlight.core.tensor import TensorType as T
+from rushlight.core.tensors.tensor import Tensor
+from rushlight.core.tensors.tensor import TensorType as T
 from rushlight.errors import RushlightError
 
 FLOATS = (T.F32, T.F16, T.BF16)

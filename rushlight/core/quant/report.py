@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.core.blocks import FORMATS, BlockFormat, width
-from rushlight.core.tensor import Bytes, Ints, Tensor, TensorType
+from rushlight.core.tensors.blocks import FORMATS, BlockFormat, width
+from rushlight.core.tensors.tensor import Bytes, Ints, Tensor, TensorType
 
 STRETCHES, STRETCH_ROWS = 4, 4
 

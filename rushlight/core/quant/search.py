@@ -10,10 +10,10 @@ from functools import cache
 
 import numpy as np
 
-from rushlight.core.blocks import BlockFormat, width
 from rushlight.core.quant import kernels
 from rushlight.core.quant.workers import run_kernel
-from rushlight.core.tensor import Bytes, Floats
+from rushlight.core.tensors.blocks import BlockFormat, width
+from rushlight.core.tensors.tensor import Bytes, Floats
 
 HALF_MAX = 65504.0
 

@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from rushlight.core.tensor import Bytes, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType, row_bytes
 
 
 class Spool:

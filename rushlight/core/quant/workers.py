@@ -14,7 +14,7 @@ from rushlight.core.backends.native.compiler import Source, compiler_for
 from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.target import choose_target
 from rushlight.core.machine import MAX_THREADS, default_threads
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
 STRIP = 192  # rows of a product that one thread works out at a time

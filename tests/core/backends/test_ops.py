@@ -8,9 +8,9 @@ from rushlight.core.backends.native.backend import NativeOps
 from rushlight.core.backends.native.target import supported_targets
 from rushlight.core.backends.ops import Attention, Span
 from rushlight.core.backends.reference import ReferenceOps
-from rushlight.core.blocks import FORMATS
 from rushlight.core.cache import CacheShape
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import Tensor, TensorType
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
 

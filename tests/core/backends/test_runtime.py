@@ -19,7 +19,7 @@ from rushlight.core.backends.native.pool import Pool
 from rushlight.core.backends.native.target import TARGETS, choose_target, supported_targets
 from rushlight.core.backends.native.vector import I64, U16, Value
 from rushlight.core.models.transformer import Feed
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.tensor import TensorType
 from rushlight.errors import RushlightError
 from tests.core.tiny import random_ids, tiny_llama
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 import rushlight
-from rushlight.api.description import describe
+from rushlight.api.info import describe
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.errors import RushlightError, log
 from tests.checkpoints import BINS, FAMILIES, answers, write_gguf

@@ -11,13 +11,13 @@ from rushlight.core.formats import open_checkpoint
 from rushlight.core.models.families import configure
 from rushlight.core.quant import budget
 from rushlight.core.quant.calibrate import Encoder, calibrated
+from rushlight.core.quant.calibration_ops import WatchingOps
 from rushlight.core.quant.encode import converted
 from rushlight.core.quant.layerwise import Layerwise, Sample
 from rushlight.core.quant.presets import matrices, plan_for
 from rushlight.core.quant.spool import Spool
-from rushlight.core.quant.watching import WatchingOps
 from rushlight.core.quant.workers import Workers
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from tests.checkpoints import BINS, FAMILIES, IDS, TOLERANCE, answers
 
 MODELS = [FAMILIES / name for name in ("llama", "gemma3", "gpt2", "mixtral", "bert")]

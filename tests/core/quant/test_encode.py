@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from rushlight.core.backends.native.target import supported_targets
-from rushlight.core.blocks import FORMATS
 from rushlight.core.quant.encode import FIXED_RULE, converted, encode
-from rushlight.core.quant.feedback import Feedback, damped
+from rushlight.core.quant.gptq import Feedback, damped
 from rushlight.core.quant.report import codes_of
 from rushlight.core.quant.workers import Workers
-from rushlight.core.tensor import Tensor, TensorType
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 from tests.oracles.block_errors import RECORD, TYPES, seeded_weights, squared_error
 

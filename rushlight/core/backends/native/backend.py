@@ -22,7 +22,7 @@ from rushlight.core.backends.ops import Attention, Program
 from rushlight.core.cache import PAGE_SLOTS, Cache, CacheShape
 from rushlight.core.config import Activation
 from rushlight.core.sampling import Candidates, Stage
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor
 
 NO_WINDOW = 1 << 30
 

@@ -18,11 +18,11 @@ from typing import Annotated, Any, get_args
 
 from llvmlite import binding as llvm
 
-from rushlight.core import blocks
 from rushlight.core import cache as kv_cache
 from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.target import Target
 from rushlight.core.backends.native.vector import F32, F64, I32, I64, U8, Operand, Pointer, Value, emit
+from rushlight.core.tensors import blocks
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, replacing
 

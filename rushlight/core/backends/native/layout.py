@@ -17,8 +17,8 @@ from typing import Literal
 
 from rushlight.core.backends.native.instructions import full_bytes_are_unsigned
 from rushlight.core.backends.native.target import Target
-from rushlight.core.blocks import FORMATS, BlockFormat, width
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.blocks import FORMATS, BlockFormat, width
+from rushlight.core.tensors.tensor import TensorType
 
 RUN = 32  # columns whose inputs share one 8-bit scale
 SHORT_RUN = 64  # the same for 16 bits

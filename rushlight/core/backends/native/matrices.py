@@ -11,7 +11,7 @@ from rushlight.core.backends.native.kernels.repack import repack
 from rushlight.core.backends.native.layout import Layout, layout_for, runs_natively
 from rushlight.core.backends.native.memory import Arena, round_up
 from rushlight.core.backends.native.pool import Pool
-from rushlight.core.tensor import SLAB_VALUES, Bytes, Floats, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import log
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.core.tensor import Bytes
+from rushlight.core.tensors.tensor import Bytes
 
 LINE = 64
 HUGE_PAGE = 2 << 20

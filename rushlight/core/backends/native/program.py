@@ -10,7 +10,7 @@ from rushlight.core.backends.native.planning import Plan
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.backends.native.recording import Extent, Recording, Rows
 from rushlight.core.backends.ops import Span
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 
 LEAST_CAPACITY = 256
 WORK_BETWEEN_STOPS = 1 << 34  # multiply-adds before control returns to Python, where Ctrl-C is heard

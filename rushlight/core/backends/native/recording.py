@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rushlight.core.backends.native.compiler import Kernel, word
 from rushlight.core.backends.native.memory import address, allocate, round_up
 from rushlight.core.backends.native.pool import CALLS
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 
 GROUP_ROWS = 132  # the matrix product takes this many tokens through all the weights before it starts on the next ones
 

@@ -24,7 +24,7 @@ from rushlight.core.sampling import (
     TopK,
     TopP,
 )
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
 STAGES_KEPT = 1024

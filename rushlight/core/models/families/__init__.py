@@ -5,12 +5,12 @@ import pkgutil
 from dataclasses import replace
 from functools import cache
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields, quoted
 from rushlight.core.models.family import Family, Header
 from rushlight.core.models.inventory import check_tensors, check_types
 from rushlight.core.models.scaling import trained_context
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.errors import RushlightError, log
 
 # Header keys that `configure` has no need of, or that other parts of the program read.

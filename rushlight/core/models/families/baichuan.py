@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.core import views
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, with_defaults
 from rushlight.core.models.inventory import check_types
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors import views
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Floats, Tensor
 
 SECOND_VOCABULARY = 125696  # Baichuan2's, which is the only way to tell it from the first
 HIDDEN_OF_13B, LAYERS_OF_13B = 5120, 40

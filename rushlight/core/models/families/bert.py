@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gguf import PoolingType
 
-from rushlight.core import views
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors import views
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
 
 

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, with_defaults
 from rushlight.core.models.prefix import PREFIX_NAMES, with_prefix_computed
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Tensor
 
 DIALECT = "tokenizer.rushlight.dialect"
 TIKTOKEN_LINE = rb"[\w+/=]+ \d+\s"  # a token in base64, and its rank

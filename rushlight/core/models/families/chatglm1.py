@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config, Rotary
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header, RowOrders, head_rows, with_defaults
 from rushlight.core.models.prefix import PREFIX_NAMES, with_prefix_computed
 from rushlight.core.models.scaling import plain_rotary
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields
 
 RESIDUAL_SCALE = math.sqrt(2 * 28)  # the published model's 28 layers, however many there are
 

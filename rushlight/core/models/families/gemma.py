@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core import views
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import MAX_LAYERS, Family, Header, window_metadata
 from rushlight.core.models.scaling import plain_rotary
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors import views
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Tensor
 
 SHARED_DEFAULTS = {
     "tie_word_embeddings": True,

@@ -1,8 +1,8 @@
 """GLM-4 as transformers ships it: the `-hf` copies of GLM-4-9B, and the later models with four norms a block."""
 
-from rushlight.core.fields import Fields
 from rushlight.core.models.families.chatglm import ChatGLM
 from rushlight.core.models.family import Family
+from rushlight.core.tensors.fields import Fields
 
 
 class Glm4(Family):

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core import views
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors import views
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Tensor
 
 
 class GPT2(Family):

@@ -1,8 +1,8 @@
 """InternLM, which is Llama with optional biases, and InternLM2, which packs q, k and v by key head."""
 
-from rushlight.core.checkpoint import Checkpoint
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, with_defaults
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields
 
 SAMPLING = {"temp": 0.8, "top_p": 0.8, "top_k": 0}
 

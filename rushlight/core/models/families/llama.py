@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, window_metadata
+from rushlight.core.tensors.fields import Fields
 
 
 class Llama(Family):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rushlight.core.fields import Fields
 from rushlight.core.models.family import Family, window_metadata
+from rushlight.core.tensors.fields import Fields
 
 
 class Phi3(Family):

@@ -7,8 +7,8 @@ from rushlight.core.backends.native.compiler import BytesAt, FloatsAt
 from rushlight.core.backends.native.instructions import from_bfloat, from_half, look_up
 from rushlight.core.backends.native.layout import RUN
 from rushlight.core.backends.native.vector import F32, I8, I32, U8, U16, Pointer, Value, loop, runs
-from rushlight.core.blocks import FORMATS, Bits, BlockFormat, width
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.blocks import FORMATS, Bits, BlockFormat, width
+from rushlight.core.tensors.tensor import TensorType
 
 
 def decode(rows: Value, stored: BytesAt, out: FloatsAt, *, kind: TensorType, columns: int) -> None:

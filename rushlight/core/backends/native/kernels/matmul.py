@@ -26,7 +26,7 @@ from rushlight.core.backends.native.vector import (
     scratch,
     target,
 )
-from rushlight.core.blocks import width
+from rushlight.core.tensors.blocks import width
 
 BATCH_PREFETCH = Prefetch(bytes_ahead=8192, level=2)  # several tokens' inputs need the first level for themselves
 TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers

@@ -9,8 +9,8 @@ from rushlight.core.backends.native.compiler import BytesAt
 from rushlight.core.backends.native.instructions import fma, from_bfloat, from_half
 from rushlight.core.backends.native.layout import RUN, SHORT_WEIGHT_LENGTH, Layout
 from rushlight.core.backends.native.vector import F32, U16, U32, Operand, Pointer, Value, Variable, loop, scratch, where
-from rushlight.core.blocks import Bits, width
-from rushlight.core.tensor import TensorType, row_bytes
+from rushlight.core.tensors.blocks import Bits, width
+from rushlight.core.tensors.tensor import TensorType, row_bytes
 
 EACH_BYTE = 0x01010101
 

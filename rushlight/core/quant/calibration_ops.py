@@ -10,7 +10,7 @@ from rushlight.core.backends.ops import Attention, Rows
 from rushlight.core.backends.reference import ReferenceOps, softmax
 from rushlight.core.config import Activation
 from rushlight.core.quant.layerwise import Layerwise, Tensors
-from rushlight.core.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from rushlight.api import chains
-from rushlight.api.prompt import Encoded
-from rushlight.api.results import Chunk, Completion, FinishReason, Logprob, Timings
-from rushlight.api.settings import CONSTRAINTS
-from rushlight.api.transcript import ExactText, PlainReader, Transcript
-from rushlight.core.generation.job import NO_ID, Job, Logprobs
+from rushlight.api.generation import chains
+from rushlight.api.generation.prompt import Encoded
+from rushlight.api.generation.results import Chunk, Completion, FinishReason, Logprob, Timings
+from rushlight.api.generation.settings import CONSTRAINTS
+from rushlight.api.generation.transcript import ExactText, PlainReader, Transcript
+from rushlight.core.engine.job import NO_ID, Job, Logprobs
 from rushlight.core.sampling import Stage
 from rushlight.errors import RushlightError
 from rushlight.prompts import Message, Reader

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rushlight.core.cache import Cache
-from rushlight.core.generation.job import NO_ID
+from rushlight.core.engine.job import NO_ID
 
 SPARE_BYTES = 256 << 20  # for all but the newest, which is always kept
 MOST_KEPT = 16

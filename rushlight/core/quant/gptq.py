@@ -13,10 +13,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from rushlight.core.blocks import FORMATS
 from rushlight.core.quant import search
 from rushlight.core.quant.encode import encode
-from rushlight.core.tensor import Bytes, Floats, Ints, TensorType
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import Bytes, Floats, Ints, TensorType
 
 TRIES = 64
 

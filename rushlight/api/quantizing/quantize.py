@@ -9,11 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from rushlight.api import model_files
-from rushlight.api.calibration_text import Samples, builtin_text, default_windows, read_calibration_text, samples_from
 from rushlight.api.loading import Name, open_model
+from rushlight.api.quantizing import model_files
+from rushlight.api.quantizing.calibration_text import (
+    Samples,
+    builtin_text,
+    default_windows,
+    read_calibration_text,
+    samples_from,
+)
 from rushlight.core.backends import open_backend
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
 from rushlight.core.formats import open_checkpoint
 from rushlight.core.formats.adapters import merged
@@ -29,7 +34,8 @@ from rushlight.core.quant.presets import Plan, main_type, matrices, plan_for, pr
 from rushlight.core.quant.report import QuantizeReport, report_on
 from rushlight.core.quant.spool import Spool
 from rushlight.core.quant.workers import Workers
-from rushlight.core.tensor import Floats, Tensor, TensorType
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError, log
 from rushlight.tokenizers import load_tokenizer
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import gguf
 
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
 from rushlight.core.formats.chatglm_bin_writer import bin_contents
 from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.quant.presets import SHORT_NAMES, TABLE
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
 from rushlight.files import remove_leftovers, replacing
 from rushlight.tokenizers import gguf_vocabulary, load_tokenizer, tokenizer_blob

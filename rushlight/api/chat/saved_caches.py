@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rushlight.api.saved_chats import private_folder
+from rushlight.api.chat.saved_chats import private_folder
 from rushlight.core.cache import PAGE_SLOTS
-from rushlight.core.generation.reuse import Prefix
+from rushlight.core.engine.prefix_cache import Prefix
 from rushlight.core.machine import require_memory
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, remove_leftovers, replacing

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rushlight.core.tensor import Tensor
+from rushlight.core.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rushlight.core.cache import Cache
 from rushlight.core.models.transformer import BATCH_ROWS, Feed
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
 KL_BINS = np.geomspace(1e-9, 1e3, 5000)  # each is 0.55% wider than the last

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rushlight.api.generation.settings import CONSTRAINTS
 from rushlight.api.messages import parse_messages
-from rushlight.api.settings import CONSTRAINTS
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
 from rushlight.prompts.messages import Message
 from rushlight.tokenizers.protocol import Tokenizer

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import gguf
 
-from rushlight.core.tensor import TensorType
+from rushlight.core.tensors.tensor import TensorType
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from gguf import PoolingType
 from pydantic import ConfigDict, Field, StrictInt, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from rushlight.api.prompt import check_text
+from rushlight.api.generation.prompt import check_text
 from rushlight.api.validation import parse_json, validate
-from rushlight.core.embedding import Normalization, Pooling, Text, normalized
-from rushlight.core.fields import Fields
-from rushlight.core.generation.reuse import shared_length
-from rushlight.core.tensor import Floats
+from rushlight.core.engine.prefix_cache import shared_length
+from rushlight.core.tasks.embedding import Normalization, Pooling, Text, normalized
+from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
 
 if TYPE_CHECKING:

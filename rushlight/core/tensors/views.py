@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.tensor import Bytes, Floats, Ints, Tensor, TensorType
+from rushlight.core.tensors.tensor import Bytes, Floats, Ints, Tensor, TensorType
 
 PLAIN_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
 

@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import PositiveInt, StrictStr
 
-from rushlight.api.embedding import Cuts, Framed, is_reranker, model_header, numbered, pool_each, token_limit, too_long
-from rushlight.api.prompt import check_text
+from rushlight.api.embedding.embedder import (
+    Cuts,
+    Framed,
+    is_reranker,
+    model_header,
+    numbered,
+    pool_each,
+    token_limit,
+    too_long,
+)
+from rushlight.api.generation.prompt import check_text
 from rushlight.api.validation import validate
-from rushlight.core.embedding import RankHead, Text
+from rushlight.core.tasks.embedding import RankHead, Text
 from rushlight.errors import RushlightError
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rushlight.core.blocks import FORMATS
 from rushlight.core.cache import PAGE_SLOTS, Cache
 from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import Feed, Transformer
 from rushlight.core.models.weights import Weights
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.tensor import Floats
 
 Pooling = Literal["mean", "cls", "last", "none"]
 Normalization = Literal["l2", "l1", "max", "none"]

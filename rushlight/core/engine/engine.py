@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rushlight.core.cache import Cache
-from rushlight.core.generation.drafts import LONGEST_DRAFT, Drafter
-from rushlight.core.generation.job import NO_ID, Job, Logprobs
-from rushlight.core.generation.reuse import IdleCaches, Prefix, shared_length
+from rushlight.core.engine.job import NO_ID, Job, Logprobs
+from rushlight.core.engine.prefix_cache import IdleCaches, Prefix, shared_length
+from rushlight.core.engine.speculation import LONGEST_DRAFT, Drafter
 from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import BATCH_ROWS, Feed, Transformer
 from rushlight.core.sampling import NOTHING_LEFT
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
 MOST_RUNNING = 32

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from rushlight.api import chains
+from rushlight.api.chat.saved_caches import restore_cache, save_cache
+from rushlight.api.chat.saved_chats import SavedChat, read_chat, write_chat
+from rushlight.api.generation import chains
+from rushlight.api.generation.prompt import Prompt, check_text, encode_prompt, reply_room
+from rushlight.api.generation.results import Completion
+from rushlight.api.generation.settings import Settings, checked
+from rushlight.api.generation.stream import Stream
 from rushlight.api.messages import parse_messages
 from rushlight.api.model import Model
-from rushlight.api.prompt import Prompt, check_text, encode_prompt, reply_room
-from rushlight.api.results import Completion
-from rushlight.api.saved_caches import restore_cache, save_cache
-from rushlight.api.saved_chats import SavedChat, read_chat, write_chat
-from rushlight.api.settings import Settings, checked
-from rushlight.api.stream import Stream
 from rushlight.errors import RushlightError, log
 from rushlight.prompts.messages import Message, ToolCall
 

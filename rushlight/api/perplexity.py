@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
-from rushlight.api.prompt import check_text
-from rushlight.core import perplexity as scoring
-from rushlight.core.tensor import Floats
+from rushlight.api.generation.prompt import check_text
+from rushlight.core.tasks import perplexity as scoring
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 from rushlight.tokenizers.protocol import Tokenizer
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rushlight.core.sampling import NOT_FINITE, Stage
-from rushlight.core.tensor import Floats
+from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
 NO_ID = -1  # stands in `Job.ids` for a row of embeddings

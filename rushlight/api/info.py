@@ -5,12 +5,12 @@ from collections import Counter
 from typing import Any
 
 from rushlight.core.cache import CacheShape
-from rushlight.core.checkpoint import Checkpoint
 from rushlight.core.config import Config
-from rushlight.core.fields import Fields
 from rushlight.core.models.families import configure
 from rushlight.core.models.family import Header
 from rushlight.core.models.scaling import FACTOR_TENSORS, trained_context
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields
 from rushlight.errors import RushlightError
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rushlight.api.settings import CONSTRAINTS
+from rushlight.api.generation.settings import CONSTRAINTS
 from rushlight.core.sampling import Draw, Greedy, LogitBias, MinP, Penalties, Stage, Temperature, TopK, TopP
 from rushlight.errors import RushlightError
 from rushlight.tokenizers.protocol import Tokenizer
@@ -26,7 +26,7 @@ def rules(model: "Model", settings: Mapping[str, Any]) -> list[Stage]:
     if kinds := [kind for kind in CONSTRAINTS if kind in settings]:
         if len(rivals := kinds + [name for name in ("ignore_eos", "thinking") if settings.get(name)]) > 1:
             raise RushlightError(f"{rivals[0]} and {rivals[1]} cannot be used together")
-        from rushlight.api.constraints import Constraint
+        from rushlight.api.generation.constraints import Constraint
 
         stages.append(Constraint(model.grammar_vocabulary, kinds[0], settings[kinds[0]]))
     return stages

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from rushlight.api.results import Chunk
-from rushlight.api.stops import StopFinder
+from rushlight.api.generation.results import Chunk
+from rushlight.api.generation.stops import StopFinder
 from rushlight.prompts import Delta, Message, Reader
 from rushlight.tokenizers.protocol import TextStream, Tokenizer
 

@@ -1,0 +1,1 @@
+"""Conversations, and keeping them on disk."""

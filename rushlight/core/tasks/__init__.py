@@ -1,0 +1,1 @@
+"""What runs a model without generating: embedding and perplexity."""
