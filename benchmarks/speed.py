@@ -24,7 +24,6 @@ from synthetic import SHAPES, write_synthetic
 
 import rushlight
 from rushlight.api.loading import STARTER, open_model
-from rushlight.core.cache import CacheShape
 from rushlight.core.machine import default_threads
 from rushlight.core.models.families import configure
 from rushlight.core.tensors.tensor import TensorType
@@ -121,11 +120,11 @@ def other_process(busy: bool) -> Iterator[None]:
 def bytes_per_step(case: Case, path: Path) -> int:
     """The weights and the cache that one step of generation has to read."""
     checkpoint = open_model(path)
-    tensors, config = dict(checkpoint.tensors), configure(checkpoint)
+    tensors, layout = dict(checkpoint.tensors), configure(checkpoint).inventory(checkpoint.tensors).layout
     if "output.weight" in tensors:
         del tensors["token_embd.weight"]
     slots = case.sequences * (case.depth + case.gen_tokens // 2)
-    cache = slots * CacheShape(config.layers, config.kv_heads, config.head_dim).slot_bytes
+    cache = slots * sum(layout.token_bytes.values()) + case.sequences * 4 * layout.floats
     return cache + sum(tensor.nbytes for tensor in tensors.values())
 
 

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from rushlight.api.cluster import Cluster
     from rushlight.api.generation.results import Completion
     from rushlight.api.generation.stream import Stream
+    from rushlight.api.info import info
     from rushlight.api.loading import load
     from rushlight.api.model import Model
     from rushlight.api.quantizing.quantize import quantize
     from rushlight.errors import RushlightError
     from rushlight.prompts.messages import Message, ToolCall
+    from rushlight.server.serving import serve
 
 __all__ = [
     "Cluster",
@@ -31,8 +33,10 @@ __all__ = [
     "RushlightError",
     "Stream",
     "ToolCall",
+    "info",
     "load",
     "quantize",
+    "serve",
 ]
 
 _HOMES = {
@@ -44,8 +48,10 @@ _HOMES = {
     "RushlightError": "errors",
     "Stream": "api.generation.stream",
     "ToolCall": "prompts.messages",
+    "info": "api.info",
     "load": "api.loading",
     "quantize": "api.quantizing.quantize",
+    "serve": "server.serving",
 }
 
 

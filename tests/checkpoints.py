@@ -10,8 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from rushlight.core.backends import open_backend
 from rushlight.core.formats import open_checkpoint
+from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.models.families import configure
-from rushlight.core.models.transformer import Feed, Transformer
+from rushlight.core.models.transformer import Transformer
 
 FAMILIES = Path(__file__).parent / "data" / "families"
 BINS = Path(__file__).parent / "data" / "chatglm-cpp"
@@ -29,8 +30,16 @@ def build(model, backend="numpy", context=None):
 def answers(model, backend="numpy", ids=IDS, context=None):
     """The logits at every position, or an encoder's hidden states."""
     transformer = build(model, backend, context)
-    run = transformer.hidden if transformer.config.mask == "full" else transformer.logits
-    return run([Feed(transformer.new_cache(), list(ids), len(ids), len(ids))]).copy()
+    run = transformer.hidden if transformer.spec.kind == "encoder" else transformer.logits
+    runs = transformer.spec.bidirectional(len(ids))
+    return run([SequenceInput(transformer.new_state(), list(ids), outputs=len(ids), bidirectional=runs)]).copy()
+
+
+def extend(model, state, ids, outputs=1, **more):
+    """The logits of the last rows of `ids`, which go on from the state and are committed to it."""
+    logits = model.logits([SequenceInput(state, ids, outputs=outputs, **more)]).copy()
+    state.commit()
+    return logits
 
 
 def assert_matches(actual, case, name="expected.npy"):

@@ -1,13 +1,17 @@
-"""Times a model through `Model.stream`, so sampling and decoding to text count as they do in `generate`."""
+"""Times a model through its streams, so sampling and decoding to text count as they do in `generate`."""
 
 import random
 import statistics
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rushlight.api.model import Model
-from rushlight.core.engine.engine import MOST_RUNNING
+from pydantic import NonNegativeInt, PositiveInt
+
+from rushlight.api.generation.stream import Stream, start_stream
+from rushlight.api.runtime import Runtime
+from rushlight.api.validation import validate
+from rushlight.core.engine.engine import MOST_RUNNING, Engine
 from rushlight.errors import RushlightError
 
 
@@ -17,41 +21,61 @@ class Speed:
     milliseconds_per_token: dict[str, float]  # by kind of step, slowest first; empty unless profiled
 
 
+@dataclass(frozen=True)
 class Benchmark:
-    """Works on random tokens, after `depth` tokens that are already in the cache. Speculation should be off."""
+    backend: str
+    isa: str
+    threads: int
+    prefill: Speed | None  # None where it was skipped
+    decode: Speed | None
 
-    def __init__(self, model: Model, depth: int, repeats: int, profile: bool = False) -> None:
-        self.model, self.repeats, self.profile = model, repeats, profile
+
+def benchmark(
+    runtime: Runtime, prompt_tokens: int, gen_tokens: int, depth: int, sequences: int, repeats: int, profile: bool
+) -> Benchmark:
+    counts = {"prompt_tokens": prompt_tokens, "gen_tokens": gen_tokens, "depth": depth}
+    prompt_tokens, gen_tokens, depth = validate(dict[str, NonNegativeInt], counts).values()
+    sequences, repeats = validate(dict[str, PositiveInt], {"sequences": sequences, "repeats": repeats}).values()
+    if sequences > MOST_RUNNING:
+        raise RushlightError(f"at most {MOST_RUNNING} sequences run at once")
+    if (needed := depth + max(prompt_tokens, 1 + gen_tokens)) > runtime.context:
+        raise RushlightError(f"the benchmark needs {needed} tokens, but the context holds {runtime.context}")
+    with runtime.engine.exclusive() as model:
+        if profile and model.ops.name != "native":
+            raise RushlightError("a profile needs the native backend")
+        # An engine of its own has no speculation, and leaves the model's prefix cache alone.
+        runs = _Runs(replace(runtime, engine=Engine(model)), depth, repeats, profile)
+        prefill = runs.measure(prompt_tokens, 0, 1) if prompt_tokens else None
+        decode = runs.measure(1, gen_tokens, sequences) if gen_tokens else None
+        return Benchmark(model.ops.name, model.ops.isa, model.ops.threads, prefill, decode)
+
+
+class _Runs:
+    """On random tokens, after `depth` tokens that are already in the cache."""
+
+    def __init__(self, runtime: Runtime, depth: int, repeats: int, profile: bool) -> None:
+        self.runtime, self.repeats, self.profile = runtime, repeats, profile
         self.random = random.Random(0)
-        self._require_room(depth + 1)
-        self.history = self._random_ids(depth + 1)
-        model.generate(self.history, max_tokens=3, ignore_eos=True)  # also compiles and touches everything once
-        self.cached = model.engine.cached(self.history[:depth])
+        history = self._random_ids(depth + 1)
+        self._stream(history, 3).result()  # also compiles and touches everything once
+        self.cached = runtime.engine.cached(history[:depth])
 
-    def prompt(self, tokens: int) -> Speed:
-        self._require_room(len(self.cached.ids) + tokens)
-        return self._measure(tokens, 0, 1)
-
-    def generation(self, tokens: int, sequences: int = 1) -> Speed:
-        if sequences > MOST_RUNNING:
-            raise RushlightError(f"at most {MOST_RUNNING} sequences run at once")
-        self._require_room(len(self.cached.ids) + 1 + tokens)
-        return self._measure(1, tokens, sequences)
-
-    def _measure(self, read: int, written: int, sequences: int) -> Speed:
-        model, ops = self.model, self.model.engine.model.ops
-        tokens, rates, steps, seconds = (written or read) * sequences, [], Counter[str](), 0.0
+    def measure(self, prefilled: int, decoded: int, sequences: int) -> Speed:
+        engine, ops = self.runtime.engine, self.runtime.engine.model.ops
+        tokens, rates, steps, seconds = (decoded or prefilled) * sequences, [], Counter[str](), 0.0
         for _ in range(self.repeats):
-            model.engine.forget()
-            model.engine.remember(self.cached)
-            prompts = [[*self.cached.ids, *self._random_ids(read)] for _ in range(sequences)]
-            streams = [model.stream(ids, max_tokens=written or 1, ignore_eos=True, seed=0) for ids in prompts]
+            engine.forget()
+            engine.remember(self.cached)
+            prompts = [self.cached.keys.tolist() + self._random_ids(prefilled) for _ in range(sequences)]
+            streams = [self._stream(ids, decoded or 1) for ids in prompts]
             ops.profile = steps if self.profile else None
             started = time.perf_counter()
-            for stream in streams:
-                for _ in stream:
-                    pass
-            elapsed, ops.profile = time.perf_counter() - started, None
+            try:
+                for stream in streams:
+                    for _ in stream:
+                        pass
+            finally:
+                elapsed, ops.profile = time.perf_counter() - started, None
             rates.append(tokens / elapsed)
             seconds += elapsed
         if steps:
@@ -59,9 +83,8 @@ class Benchmark:
         shares = {label: nanoseconds / 1e6 / tokens / self.repeats for label, nanoseconds in steps.most_common()}
         return Speed(statistics.median(rates), shares)
 
-    def _random_ids(self, count: int) -> list[int]:
-        return self.random.choices(range(min(self.model.tokenizer.size, self.model.config.vocab_size)), k=count)
+    def _stream(self, ids: list[int], count: int) -> Stream:
+        return start_stream(self.runtime, ids, {"max_tokens": count, "ignore_eos": True, "seed": 0})
 
-    def _require_room(self, tokens: int) -> None:
-        if tokens > self.model.context:
-            raise RushlightError(f"the benchmark needs {tokens} tokens, but the context holds {self.model.context}")
+    def _random_ids(self, count: int) -> list[int]:
+        return self.random.choices(range(min(self.runtime.tokenizer.size, self.runtime.spec.vocab_size)), k=count)

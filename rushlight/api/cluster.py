@@ -50,7 +50,7 @@ class Cluster:
         workers = validate(PositiveInt | None, workers, "workers")
         threads = validate(PositiveInt | None, options.get("threads"), "threads")
         # Reading the header here finds a bad model early, and downloads it once for all the local workers.
-        self.config = configure(open_model(model, options.get("lora")), options.get("context"))
+        self._spec = configure(open_model(model, options.get("lora")), options.get("context"))
         if address not in ("local", "auto"):
             _require_reachable(address)
         self._ray = ray = _import_ray(local=address == "local")
@@ -75,7 +75,7 @@ class Cluster:
         self._exit.close()
 
     def embed(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Any:
-        width = validate(EmbedSettings, settings).get("dimensions") or self.config.hidden
+        width = validate(EmbedSettings, settings).get("dimensions") or self._spec.hidden
         return collect(texts, partial(self.embed_each, **settings), width)
 
     def embed_each(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Iterator[Embedding]:

@@ -2,27 +2,64 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
-from rushlight.core.cache import CacheShape
-from rushlight.core.config import Config
+from pydantic import PositiveInt
+
+from rushlight.api.loading import Name, check_cache_type, open_model
+from rushlight.api.validation import validate
+from rushlight.core.backends.state import CacheType
 from rushlight.core.models.families import configure
-from rushlight.core.models.family import Header
-from rushlight.core.models.scaling import FACTOR_TENSORS, trained_context
+from rushlight.core.models.header import Header
+from rushlight.core.models.rope_scaling import FACTOR_TENSORS, default_context, trained_context
+from rushlight.core.models.spec import ModelSpec
+from rushlight.core.quant.presets import plan_for, preset_name
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
 from rushlight.errors import RushlightError
 
 
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Plain values, fit for JSON. For a file that cannot run, `problem` says why, and the maths is left out."""
+def info(
+    model: Name | None = None,
+    *,
+    context: int | None = None,
+    lora: Name | None = None,
+    quantize: str | None = None,
+    cache_type: CacheType = "f16",
+) -> dict[str, Any]:
+    """What `load` would make of these arguments, as plain values that are fit for JSON. No weights are read.
+
+    For a file that cannot run, `problem` says why, and the maths is left out.
+    """
+    check_cache_type(cache_type)
+    context, preset = validate(PositiveInt | None, context, "context"), quantize and preset_name(quantize)
+    return describe(open_model(model, lora), context, preset, cache_type)
+
+
+def describe(
+    checkpoint: Checkpoint, context: int | None = None, preset: str | None = None, cache_type: CacheType = "f16"
+) -> dict[str, Any]:
+    try:
+        spec = configure(checkpoint, context)
+        maths = _maths(spec, checkpoint, cache_type)
+    except RushlightError as error:
+        return _contents(checkpoint, {"problem": str(error)})
+    if preset:
+        types = plan_for(checkpoint.tensors, spec, preset).types
+        retyped = {name: replace(tensor, type=types[name]) for name, tensor in checkpoint.tensors.items()}
+        checkpoint = replace(checkpoint, tensors=retyped)
+    return _contents(checkpoint, maths)
+
+
+def _contents(checkpoint: Checkpoint, maths: dict[str, Any]) -> dict[str, Any]:
     metadata = Fields(checkpoint.metadata, "the model's header")
     weights = [tensor for name, tensor in checkpoint.tensors.items() if name not in FACTOR_TENSORS]
     parameters, size = sum(tensor.rows * tensor.columns for tensor in weights), sum(tensor.nbytes for tensor in weights)
     types: Counter[str] = Counter()
     for tensor in weights:
         types[tensor.type.name] += tensor.nbytes
-    description = {
+    return {
         "name": metadata.text("general.name", ""),
         "family": metadata.text("general.architecture"),
         "parameters": parameters,
@@ -31,12 +68,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "types": dict(types.most_common()),
         "context": None,
         "problem": None,
-    }
-    try:
-        description |= _maths(configure(checkpoint), checkpoint)
-    except RushlightError as error:
-        description["problem"] = str(error)
-    return description | {
+        **maths,
         "files": [str(path) for path in checkpoint.files],
         "metadata": {key: _brief(value) for key, value in checkpoint.metadata.items()},
         "tensors": [
@@ -46,16 +78,20 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _maths(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    encoder = config.mask == "full"
-    cache = CacheShape(0 if encoder else config.layers, config.kv_heads, config.head_dim)
-    shape = ("vocab_size", "hidden", "layers", "heads", "kv_heads", "head_dim", "ffn", "experts", "experts_used")
+def _maths(spec: ModelSpec, checkpoint: Checkpoint, cache_type: CacheType) -> dict[str, Any]:
+    encoder, layout = spec.kind == "encoder", spec.inventory(checkpoint.tensors, cache_type).layout
+    header = Header(checkpoint)
+    shape = ("vocab_size", "hidden", "heads", "kv_heads", "head_dim", "ffn", "experts", "experts_used")
     return {
         "kind": "encoder" if encoder else "decoder",
-        "context": trained_context(Header(checkpoint)),
-        "default_context": config.context,
-        **{name: getattr(config, name) for name in shape},
-        "cache_bytes_per_token": cache.slot_bytes,
+        "context": trained_context(header),
+        "default_context": default_context(header, checkpoint.tensors),
+        "used_context": spec.context,
+        "layers": len(spec.layers),
+        **{name: getattr(spec, name) for name in shape},
+        "cache_bytes_per_token": 0 if encoder else sum(layout.token_bytes.values()),
+        "recurrent_state_bytes": 4 * layout.floats,
+        "full_cache_bytes": 0 if encoder else layout.nbytes(spec.context),
     }
 
 

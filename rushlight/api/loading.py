@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from rushlight.api.generation.settings import Origin
 from rushlight.api.model import Model
+from rushlight.api.runtime import Origin, Runtime, stamps
 from rushlight.core.backends import open_backend
-from rushlight.core.cache import CacheType
+from rushlight.core.backends.state import CacheType
 from rushlight.core.engine.engine import Engine
-from rushlight.core.engine.speculation import Drafter, DraftModel, Lookup
+from rushlight.core.engine.speculation import Drafter, DraftModel, PromptLookup
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.core.models.families import configure
 from rushlight.core.models.transformer import Transformer
@@ -55,33 +55,37 @@ def load(
     With no name it is the one in RUSHLIGHT_MODEL, or else a small starter model. docs/python.md has the options.
     """
     started = time.perf_counter()
-    if cache_type not in get_args(CacheType):
-        raise RushlightError(f"unknown cache type {cache_type!r}: choose {' or '.join(get_args(CacheType))}")
+    check_cache_type(cache_type)
     if draft is not None and not speculate:
         raise RushlightError("a draft model is of no use with speculation switched off")
     checkpoint = open_model(model, lora)
-    config = configure(checkpoint, context)
+    spec = configure(checkpoint, context)
     tokenizer = load_tokenizer(checkpoint.metadata)
     ops = open_backend(backend, threads)
     if quantize is not None:
         from rushlight.core.quant import quantize_checkpoint
 
-        checkpoint = quantize_checkpoint(checkpoint, config, quantize, threads)
-    new_drafter: Callable[[], Drafter] | None = Lookup if speculate else None
+        checkpoint = quantize_checkpoint(checkpoint, spec, quantize, threads)
+    new_drafter: Callable[[], Drafter] | None = PromptLookup if speculate else None
     if draft is not None:
         small = open_model(draft)
         _require_same_tokens(tokenizer, load_tokenizer(small.metadata))
         new_drafter = partial(DraftModel, Transformer(ops, configure(small), small.tensors, cache_type))
-    engine = Engine(Transformer(ops, config, checkpoint.tensors, cache_type), new_drafter)
+    engine = Engine(Transformer(ops, spec, checkpoint.tensors, cache_type), new_drafter)
     name = model_name(model)
     log.info(
         "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
-        *(name, time.perf_counter() - started, config.family, config.context, ops.name, ops.isa, ops.threads),
+        *(name, time.perf_counter() - started, spec.family, spec.context, ops.name, ops.isa, ops.threads),
     )
     origin = {"model": anywhere(name), "lora": anywhere(lora), "template": anywhere(template)}
     origin |= {"context": context, "quantize": quantize}
     given = {key: value for key, value in origin.items() if value is not None}
-    return Model(name, checkpoint, tokenizer, engine, cast(Origin, given))
+    return Model(Runtime(name, checkpoint, spec, tokenizer, engine, cast(Origin, given), stamps(checkpoint.files)))
+
+
+def check_cache_type(cache_type: str) -> None:
+    if cache_type not in get_args(CacheType):
+        raise RushlightError(f"unknown cache type {cache_type!r}: choose {' or '.join(get_args(CacheType))}")
 
 
 def anywhere(name: Name | None) -> Any:
@@ -90,7 +94,7 @@ def anywhere(name: Name | None) -> Any:
 
 
 def _require_same_tokens(main: Tokenizer, draft: Tokenizer) -> None:
-    """A sample is enough: a wrong guess costs time, and never changes the output."""
+    """A sample is enough: a wrong draft costs time, and never changes the output."""
     sample = range(0, min(main.size, draft.size), 97)
     if sum(main.token_bytes(token) != draft.token_bytes(token) for token in sample) > len(sample) // 10:
         raise RushlightError("the draft model has another vocabulary than the main model")

@@ -1,41 +1,47 @@
 """A loaded model. Any number of threads may share one: their requests are batched, and none affects another."""
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Self, Unpack
 
+from rushlight.api.benchmark import Benchmark, benchmark
 from rushlight.api.embedding.embedder import Embedder, Embedding, EmbedSettings, Input, collect
 from rushlight.api.embedding.reranking import Ranked, rerank
-from rushlight.api.generation.prompt import Prompt, encode_prompt, encode_text, fit
+from rushlight.api.generation.prompt import Prompt, encode_text
 from rushlight.api.generation.results import Completion
-from rushlight.api.generation.settings import Origin, Settings, checked, with_defaults
-from rushlight.api.generation.stream import Stream
+from rushlight.api.generation.settings import Settings, checked
+from rushlight.api.generation.stream import Stream, start_stream
 from rushlight.api.messages import parse_messages
 from rushlight.api.perplexity import Method, Perplexity, Watcher, perplexity
-from rushlight.core.engine.engine import MOST_RUNNING, Engine
-from rushlight.core.tasks.embedding import Pooler
+from rushlight.api.runtime import Runtime
+from rushlight.core.engine.engine import CLOSED, MOST_RUNNING, Engine
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
-from rushlight.prompts import Message, Template, load_template
-from rushlight.tokenizers.protocol import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+from rushlight.prompts import Message, Template
 
 BATCH_WINDOW = 4 * MOST_RUNNING  # prompts under way at once, so that one long reply does not leave the batch empty
 
 
 class Model:
-    """Made by `rushlight.load`."""
+    """Made by `rushlight.load`. As a context manager, it is closed on leaving."""
 
-    def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: Engine, origin: Origin) -> None:
-        self.name, self.checkpoint, self.tokenizer, self.engine = name, checkpoint, tokenizer, engine
-        self.config, self.pooler = engine.model.config, Pooler(engine.model)
-        self.origin = origin
-        # Taken now, since a file may be replaced while its model is in use.
-        self.file_stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.files]
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime: Runtime | None = runtime
+        self.name, self.config, self.tokenizer = runtime.name, runtime.spec, runtime.tokenizer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the weights and the caches now. Requests under way, and any later ones, raise."""
+        runtime, self._runtime = self._runtime, None
+        if runtime:
+            runtime.engine.close()
 
     def __repr__(self) -> str:
         return f"<rushlight.Model {self.name!r}>"
@@ -45,16 +51,23 @@ class Model:
         """The most tokens that the model can attend to: prompt and reply together."""
         return self.config.context
 
-    @cached_property
+    @property
+    def runtime(self) -> Runtime:
+        if self._runtime is None:
+            raise RushlightError(CLOSED)
+        return self._runtime
+
+    @property
+    def engine(self) -> Engine:
+        return self.runtime.engine
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.runtime.checkpoint
+
+    @property
     def template(self) -> Template | None:
-        """Loaded on first use, so that a broken one does not stand in the way of raw text."""
-        return load_template(self.checkpoint.metadata, self.tokenizer, self.origin.get("template"))
-
-    @cached_property
-    def grammar_vocabulary(self) -> "LLTokenizer":
-        from rushlight.api.generation.constraints import grammar_vocabulary
-
-        return grammar_vocabulary(self.tokenizer, self.config.vocab_size)
+        return self.runtime.template
 
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Completion:
         """The reply to a prompt.
@@ -66,13 +79,12 @@ class Model:
             return stream.result()
 
     def chat(self, messages: Sequence[Message | Mapping[str, Any]], **settings: Unpack[Settings]) -> Completion:
-        """The assistant's next turn. Append the result's `message` to go on; only what is new will be read."""
+        """The assistant's next turn. Append the result's `message` to go on; only what is new is prefilled."""
         return self.generate(parse_messages(messages), **settings)
 
     def stream(self, prompt: Prompt, *, paced: bool = False, **settings: Unpack[Settings]) -> Stream:
         """Like `generate`, a piece at a time. A paced stream makes no token before its reader asks for it."""
-        full = with_defaults(settings, self.checkpoint.metadata)
-        return Stream(self, fit(self, encode_prompt(self, prompt, full), full), full, paced)
+        return start_stream(self.runtime, prompt, settings, paced)
 
     def batch(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **settings: Unpack[Settings]
@@ -110,18 +122,26 @@ class Model:
 
         With `pooling="none"` it is a list, with an array [tokens, dimensions] for each text.
         """
-        embedder = Embedder(self, settings)
+        embedder = Embedder(self.runtime, settings)
         return collect(texts, embedder, embedder.dimensions)
 
     def embed_each(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Iterator[Embedding]:
         """Like `embed`, in flat memory and with each text's token counts. A bad text raises in its turn."""
-        return Embedder(self, settings)(texts)
+        return Embedder(self.runtime, settings)(texts)
+
+    def embed_to_file(
+        self, texts: Iterable[Input], path: str | os.PathLike[str], **settings: Unpack[EmbedSettings]
+    ) -> int:
+        """Write the vectors to a .npy or .jsonl file, and count them. The same call resumes an interrupted one."""
+        from rushlight.api.embedding.resumable import embed_to_file
+
+        return embed_to_file(self.runtime, texts, path, settings)
 
     def rerank(
         self, query: str, documents: Iterable[str], *, top: int | None = None, truncate: bool = False
     ) -> list[Ranked]:
         """The documents as a cross-encoder scores them against the query, best first."""
-        return rerank(self, query, documents, top, truncate)
+        return rerank(self.runtime, query, documents, top, truncate)
 
     def perplexity(
         self,
@@ -135,7 +155,22 @@ class Model:
         watch: Watcher | None = None,
     ) -> Perplexity:
         """How well the model predicts a text, given whole or in pieces, as by an open file. See docs/perplexity.md."""
-        return perplexity(self, text, method, window, stride, chunks, against, watch)
+        return perplexity(
+            self.runtime, text, method, window, stride, chunks, against.runtime if against else None, watch
+        )
+
+    def benchmark(
+        self,
+        *,
+        prompt_tokens: int = 512,
+        gen_tokens: int = 128,
+        depth: int = 0,
+        sequences: int = 1,
+        repeats: int = 3,
+        profile: bool = False,
+    ) -> Benchmark:
+        """The speed of prefill and of decoding, as `rushlight bench` measures it. Other requests wait meanwhile."""
+        return benchmark(self.runtime, prompt_tokens, gen_tokens, depth, sequences, repeats, profile)
 
     def tokenize(self, text: str, *, special: bool = True, controls: bool = False) -> list[int]:
         """The ids of a raw text. `special` adds those that the model expects around it, such as BOS."""
@@ -149,7 +184,7 @@ class Model:
         """The rows [len(ids), hidden] that stand for these ids in a prompt."""
         if len(ids) == 0:
             raise RushlightError("there are no ids to look up")
-        return self.engine.model.embed(list(ids))
+        return self.engine.model.look_up(list(ids))
 
 
 def split_request(request: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:

@@ -4,18 +4,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
 from rushlight.api.generation.prompt import check_text
+from rushlight.api.runtime import Runtime
+from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.models.transformer import BATCH_ROWS
 from rushlight.core.tasks import perplexity as scoring
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 from rushlight.tokenizers.protocol import Tokenizer
-
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
 
 Method = Literal["sliding", "llama.cpp"]
 
@@ -67,19 +67,19 @@ def _boundary(tokenizer: Tokenizer, text: str) -> int:
     return cut
 
 
-def _framing(model: "Model") -> scoring.Framing:
-    if model.config.mask == "full":
-        raise RushlightError(f"{model.name} is an encoder: it sees the tokens to come, so it has no perplexity")
-    tokenizer = model.tokenizer
-    return scoring.Framing(tokenizer.prefix_ids, tokenizer.suffix_ids if model.config.mask == "prompt" else ())
+def _framing(runtime: Runtime) -> scoring.Framing:
+    if runtime.spec.kind == "encoder":
+        raise RushlightError(f"{runtime.name} is an encoder: it sees the tokens to come, so it has no perplexity")
+    tokenizer = runtime.tokenizer
+    return scoring.Framing(tokenizer.prefix_ids, tokenizer.suffix_ids if runtime.spec.kind == "prefix_lm" else ())
 
 
-def _require_comparable(model: "Model", other: "Model") -> None:
-    size = model.tokenizer.size
-    spellings = ([each.tokenizer.token_bytes(token) for token in range(0, size - 512, 7)] for each in (model, other))
-    if model.config.vocab_size != other.config.vocab_size or next(spellings) != next(spellings):
+def _require_comparable(runtime: Runtime, other: Runtime) -> None:
+    size = runtime.tokenizer.size
+    spellings = ([each.tokenizer.token_bytes(token) for token in range(0, size - 512, 7)] for each in (runtime, other))
+    if runtime.spec.vocab_size != other.spec.vocab_size or next(spellings) != next(spellings):
         raise RushlightError(f"{other.name} has another vocabulary, so its predictions cannot be compared")
-    if _framing(model).prompt_end != _framing(other).prompt_end:
+    if _framing(runtime).prompt_end != _framing(other).prompt_end:
         raise RushlightError(f"{other.name} reads its prompt in another way, so its predictions cannot be compared")
 
 
@@ -99,32 +99,34 @@ def _sizes(method: Method, window: int | None, stride: int | None, room: int, le
     return window, stride
 
 
-def _predictions(model: "Model", window: scoring.Window) -> Iterator[Floats]:
+def _predictions(runtime: Runtime, window: scoring.Window) -> Iterator[Floats]:
     """Log-probabilities, a batch at a time. Other users of the model get their turns in between."""
-    for feed in scoring.feeds(window, model.engine.model.new_cache(), two_way=model.config.mask == "prompt"):
-        with model.engine.exclusive() as transformer:
-            rows = scoring.log_softmax(transformer.logits([feed]))
+    state, runs = runtime.engine.model.new_state(), runtime.spec.bidirectional(window.prompt_length)
+    for chunk in SequenceInput(state, window.ids, outputs=len(window.targets), bidirectional=runs).chunks(BATCH_ROWS):
+        with runtime.engine.exclusive() as model:
+            rows = scoring.log_softmax(model.ops.read(model.logits([chunk])))
+            state.commit()
         yield rows
 
 
 def perplexity(
-    model: "Model",
+    runtime: Runtime,
     text: str | Iterable[str],
     method: Method,
     window: int | None,
     stride: int | None,
     chunks: int | None,
-    against: "Model | None",
+    against: Runtime | None,
     watch: Watcher | None,
 ) -> Perplexity:
-    models, framing = [model, against] if against else [model], _framing(model)
+    models, framing = [runtime, against] if against else [runtime], _framing(runtime)
     if against:
-        _require_comparable(model, against)
+        _require_comparable(runtime, against)
     room = min(each.context for each in models) - len(framing.prompt_end)
     size, step = _sizes(method, window, stride, room, max(1, len(framing.prefix)))
     if chunks is not None and chunks < 1:
         raise RushlightError(f"the number of chunks must be at least 1, not {chunks}")
-    ids = itertools.chain(framing.prefix, stream_ids(model.tokenizer, [text] if isinstance(text, str) else text))
+    ids = itertools.chain(framing.prefix, stream_ids(runtime.tokenizer, [text] if isinstance(text, str) else text))
     if method == "sliding":
         windows = scoring.sliding_windows(ids, size, step, framing)
     else:
@@ -133,14 +135,14 @@ def perplexity(
     surprise, others_surprise, comparison = scoring.Mean(), scoring.Mean(), scoring.Comparison()
     result, text_bytes = None, 0
     for each in itertools.islice(windows, chunks):
-        model.engine.model.check(each.targets)
+        runtime.engine.model.check(each.targets)
         waiting = each.targets
         for rows, *others in zip(*(_predictions(one, each) for one in models), strict=True):
             targets, waiting = waiting[: len(rows)], waiting[len(rows) :]
             if not targets:
                 continue
             surprise.add(losses := -rows[np.arange(len(rows)), targets])
-            text_bytes += sum(len(model.tokenizer.token_bytes(token)) for token in targets)
+            text_bytes += sum(len(runtime.tokenizer.token_bytes(token)) for token in targets)
             value = _exp(surprise.value)
             bits_per_byte = surprise.total / math.log(2) / max(1, text_bytes)
             result = Perplexity(value, value * surprise.error, surprise.count, bits_per_byte, method, size, step)

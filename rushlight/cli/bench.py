@@ -22,7 +22,7 @@ def bench(
     profile: Annotated[bool, option("--profile", help="Show the time by operation.")] = False,
     json: Json = False,
 ) -> None:
-    """Measure how fast a model reads and writes.
+    """Measure how fast a model prefills and decodes.
 
       rushlight bench -m model.gguf
       rushlight bench -m model.gguf --depth 4096 --profile
@@ -32,15 +32,19 @@ def bench(
     if profile and model.backend != "native":
         raise typer.BadParameter("--profile needs the native backend")
 
-    from rushlight.api.benchmark import Benchmark
-
-    loaded = model.load(speculate=False)
-    benchmark, ops = Benchmark(loaded, depth, repeats, profile), loaded.engine.model.ops
-    result: dict[str, Any] = {"backend": ops.name, "isa": ops.isa, "threads": ops.threads}
-    lines = [f"{ops.name} backend ({ops.isa}), {ops.threads} threads, depth {depth}"]
+    measured = model.load().benchmark(
+        prompt_tokens=prompt_tokens,
+        gen_tokens=gen_tokens,
+        depth=depth,
+        sequences=sequences,
+        repeats=repeats,
+        profile=profile,
+    )
+    result: dict[str, Any] = {"backend": measured.backend, "isa": measured.isa, "threads": measured.threads}
+    lines = [f"{measured.backend} backend ({measured.isa}), {measured.threads} threads, depth {depth}"]
     for key, title, speed in (
-        ("prompt", f"prompt of {prompt_tokens}", benchmark.prompt(prompt_tokens) if prompt_tokens else None),
-        ("gen", f"generation of {gen_tokens}", benchmark.generation(gen_tokens, sequences) if gen_tokens else None),
+        ("prompt", f"prompt of {prompt_tokens}", measured.prefill),
+        ("gen", f"generation of {gen_tokens}", measured.decode),
     ):
         result[f"{key}_tokens_per_s"] = speed.tokens_per_s if speed else None
         if speed:

@@ -5,15 +5,16 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from rushlight.api.embedding.records import Record, can_hold_vectors
 from rushlight.cli import output
 from rushlight.cli.bulk import RayOptions
 from rushlight.cli.inputs import STDIN, at_most_one
 from rushlight.cli.options import Json, ModelOptions, option
-from rushlight.cli.texts import JSON_SUFFIXES, Record, Source, TextOptions
+from rushlight.cli.texts import Source, TextOptions
 
 if TYPE_CHECKING:
     from rushlight.api.embedding.embedder import Embedding
@@ -76,8 +77,9 @@ def embed(
     if vectors.pooling == "none" and (similarity or (out and out.suffix.lower() == ".npy")):
         raise typer.BadParameter("--pooling none gives a vector for each token, which only JSON Lines can hold")
 
-    from rushlight.api.loading import load, model_name
-    from rushlight.cli.vector_files import writing_vectors
+    from rushlight.api.embedding.resumable import writing_vectors
+    from rushlight.api.loading import load, model_name, open_model
+    from rushlight.api.runtime import stamps
 
     arguments = model.arguments() | {"model": model_name(model.model, EMBEDDER)}
 
@@ -86,7 +88,8 @@ def embed(
             yield from source.results(records, partial(runner.embed_each, **settings), "embedding")
 
     if out is not None:
-        with writing_vectors(out, source, _recipe(arguments, settings), (vectors.truncate, vectors.keep)) as file:
+        files = stamps(open_model(arguments["model"], arguments["lora"]).files)
+        with writing_vectors(out, source, source.rereadable, files, arguments | settings) as file:
             file.write(results(file.records))
         file.note.cuts.report()
     elif not similarity:
@@ -98,23 +101,10 @@ def embed(
 
 
 def _check_output(path: Path, source: Source) -> None:
-    if path.suffix.lower() not in (".npy", *JSON_SUFFIXES) or (path.exists() and not path.is_file()):
+    if not can_hold_vectors(path):
         raise typer.BadParameter(f"--output should be a file that ends in .npy or .jsonl, not {path}")
     if source.path not in (None, STDIN) and path.exists() and path.samefile(str(source.path)):
         raise typer.BadParameter(f"--output would overwrite the input, {source.path}")
-
-
-def _recipe(arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """All that decides the vector of a text that is not cut."""
-    from importlib.metadata import version
-
-    from rushlight.api.loading import open_model
-
-    files = open_model(arguments["model"], arguments["lora"]).files
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    incidental = ("model", "lora", "threads", "truncate", "keep")
-    chosen = {name: value for name, value in (arguments | settings).items() if name not in incidental}
-    return chosen | {"files": stamps, "version": version("rushlight")}
 
 
 def _reporting_cuts(results: Iterator[tuple[Record, "Embedding"]]) -> Iterator[tuple[Record, "Embedding"]]:
@@ -128,7 +118,7 @@ def _reporting_cuts(results: Iterator[tuple[Record, "Embedding"]]) -> Iterator[t
 
 
 def _write_lines(results: Iterator[tuple[Record, "Embedding"]]) -> None:
-    from rushlight.cli.vector_files import json_line
+    from rushlight.api.embedding.resumable import json_line
 
     for record, result in results:
         output.write(json_line(record, result).decode())

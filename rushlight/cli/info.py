@@ -22,10 +22,15 @@ def info(
 
     Only the header is read. Names are GGUF's, whatever the format of the file.
     """
-    from rushlight.api.info import describe
-    from rushlight.api.loading import open_model
+    from rushlight.api.info import info as describe
 
-    facts = describe(open_model(model.model, model.lora))
+    facts = describe(
+        model.model,
+        context=model.context or None,
+        lora=model.lora,
+        quantize=model.quantize,
+        cache_type=model.cache_type,
+    )
     if facts["problem"]:
         output.notice(f"This file cannot run: {facts['problem']}")
     if json:
@@ -50,9 +55,7 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "types", ", ".join(f"{name} {_size(size)}" for name, size in facts["types"].items())
     if facts["problem"]:
         return
-    default = (
-        "" if facts["default_context"] == facts["context"] else f" ({facts['default_context']:,} without --context)"
-    )
+    default = "" if facts["used_context"] == facts["context"] else f" ({facts['used_context']:,} in use; see --context)"
     yield "context", f"{facts['context']:,} tokens{default}"
     yield "vocabulary", f"{facts['vocab_size']:,} tokens"
     yield "layers", "{layers}, {hidden} wide, with an MLP of {ffn}".format_map(facts)
@@ -61,6 +64,10 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "experts", "{experts}, of which each token uses {experts_used}".format_map(facts)
     if facts["cache_bytes_per_token"]:
         yield "cache", f"{_size(1000 * facts['cache_bytes_per_token'])} for each 1,000 tokens"
+    if facts["recurrent_state_bytes"]:
+        yield "recurrent", f"{_size(facts['recurrent_state_bytes'])} of state, whatever the length"
+    if facts["full_cache_bytes"]:
+        yield "full context", f"{_size(facts['full_cache_bytes'])} of cache for {facts['used_context']:,} tokens"
 
 
 def _size(count: int) -> str:

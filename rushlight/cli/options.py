@@ -55,7 +55,7 @@ class ModelOptions:
     lora: Annotated[Path | None, _model(metavar="PATH", help="A LoRA or P-Tuning adapter to apply.")] = None
     quantize: Annotated[str | None, _model(metavar="TYPE", help="Quantize while loading, e.g. to Q8_0.")] = None
     cache_type: Annotated[
-        Literal["f16", "q8_0"], _model(case_sensitive=False, help="q8_0 halves the memory of the attention cache.")
+        Literal["f16", "q8_0"], _model(case_sensitive=False, help="q8_0 halves the memory of the KV cache.")
     ] = "f16"
     verbose: Verbose = False
     # Other engines need this tuned. Here it could change neither the result nor, for the better, the speed.
@@ -95,10 +95,10 @@ class WriterOptions:
         str | None, _prompt(metavar="NAME|FILE", help="A built-in template or a Jinja file, in place of the model's.")
     ] = None
     draft: Annotated[
-        str | None, _model(metavar="MODEL", help="A smaller model that guesses ahead. The output stays the same.")
+        str | None, _model(metavar="MODEL", help="A smaller model that drafts ahead. The output stays the same.")
     ] = None
     no_speculate: Annotated[
-        bool, _model("--no-speculate", help="Do not guess ahead from text that has been seen before.")
+        bool, _model("--no-speculate", help="No speculative decoding from text that has been seen before.")
     ] = False
 
     def arguments(self) -> dict[str, Any]:
@@ -179,7 +179,7 @@ def load_writer(arguments: dict[str, Any]) -> "Model":
 
     model, told = load(**arguments), cache_folder() / "starter-introduced"
     model.engine.require_decoder()
-    _ = model.engine.model.head  # now, so that loading it is not timed as part of the first prompt
+    model.engine.model.load_head()  # now, so that loading it is not timed as part of the first prompt
     if arguments["model"] is None and model.name == STARTER and not told.exists():
         log.warning(
             "No --model was given, so this is %s. It runs on anything, but is too small to be a good assistant. "

@@ -61,7 +61,12 @@ def perplexity(
     # A file is read once ahead, so that a bad byte near its end does not waste hours.
     length = sum(map(len, _pieces(file, encoding))) if file != STDIN and not file.is_fifo() else None
     loaded = model.load(speculate=False)
-    reference = None if against is None else model.load(model=against, lora=None, quantize=None, speculate=False)
+    plain = {
+        "lora": None,
+        "quantize": None,
+        "cache_type": "f16",
+    }  # so that the comparison shows their cost
+    reference = None if against is None else model.load(model=against, speculate=False, **plain)
     scored: list[tuple[int, float]] = []
     text = _short(_pieces(file, encoding)) if show else _pieces(file, encoding)
     characters = 0

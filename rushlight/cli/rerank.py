@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rushlight.api.embedding.records import Record
 from rushlight.cli import output
 from rushlight.cli.options import Json, ModelOptions, option
-from rushlight.cli.texts import Record, TextOptions
+from rushlight.cli.texts import TextOptions
 
 if TYPE_CHECKING:
     from rushlight.api.embedding.reranking import Ranked
@@ -39,7 +40,7 @@ def rerank(
     from rushlight.api.embedding.reranking import Reranker, best_first
     from rushlight.api.loading import model_name
 
-    reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)), query, truncate), Cuts()
+    reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)).runtime, query, truncate), Cuts()
 
     def scored() -> Iterator[tuple[Record, "Ranked"]]:
         # A blank line would outrank most documents. It is left out, but still counts in the indices.

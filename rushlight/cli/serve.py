@@ -8,11 +8,10 @@ import typer
 
 from rushlight.cli import output
 from rushlight.cli.options import ModelOptions, WriterOptions, load_writer, option
-from rushlight.errors import RushlightError, log
 
 if TYPE_CHECKING:
     from rushlight.api.model import Model
-    from rushlight.server.service import Role
+    from rushlight.server.roles import Role
 
 _server = partial(typer.Option, rich_help_panel="Server")
 _model = partial(option, metavar="MODEL", rich_help_panel="Model")
@@ -45,49 +44,26 @@ def serve(
     """
     if api_key is not None and not (api_key and api_key == api_key.strip()):
         raise typer.BadParameter("--api-key cannot be empty, or start or end with a space")
-    try:
-        from rushlight.server.running import Server, listen
-    except ModuleNotFoundError as error:
-        raise RushlightError(
-            f"the server needs {error.name}: run pip install '.[serve]' in Rushlight's checkout"
-        ) from None
-    from rushlight.server.guards import Rules, is_loopback
-    from rushlight.server.service import Service
+    from rushlight.server.serving import serve_once_loaded
 
-    with listen(host, port) as listener:  # first, so that a port in use is found before a long load
-        address, port = listener.getsockname()[:2]
-        origins = [origin.lower().rstrip("/") for origin in allow_origin or ()]
-        rules = Rules(is_loopback(address), api_key, origins, max_requests)
-        if not rules.local_only and api_key is None:
-            log.warning("warning: anyone who can reach %s can use this server; set --api-key", address)
-        service = Service(_load(model, writer, embedding_model, rerank_model), max_request_tokens)
-        server, shown = Server(service, rules), f"[{address}]" if ":" in address else address
-        ready = f"serving {', '.join(service.names.values())} at http://{shown}:{port}/v1"
-        server.run_until_signal(listener, partial(output.notice, ready))
+    serve_once_loaded(
+        partial(_load, model, writer, embedding_model, rerank_model),
+        *(host, port, api_key, allow_origin or (), max_requests, max_request_tokens),
+        ready=lambda serving: output.notice(f"serving {', '.join(serving.names)} at {serving.url}"),
+    )
 
 
 def _load(main: ModelOptions, writer: WriterOptions, embedder: str | None, reranker: str | None) -> "dict[Role, Model]":
     """The options for loading belong to --model. The others share only its threads and backend."""
     from rushlight.api.loading import load
-    from rushlight.server.service import natural_role
+    from rushlight.server.serving import by_role
 
-    models: dict[Role, Model] = {}
+    model = None
     if main.model or os.environ.get("RUSHLIGHT_MODEL"):
         model = main.load(**writer.arguments())
-        models[natural_role(model)] = model
     elif not (embedder or reranker):
-        models["chat"] = load_writer(main.arguments() | writer.arguments())
+        model = load_writer(main.arguments() | writer.arguments())
     elif main.context or main.lora or main.quantize or writer != WriterOptions():
         raise typer.BadParameter("the options for loading a model apply to --model, which is not given")
-    if embedder:
-        models["embedding"] = load(embedder, backend=main.backend, threads=main.threads or None)
-    if reranker:
-        models["rerank"] = load(reranker, backend=main.backend, threads=main.threads or None)
-    # One small job each, so that a model in the wrong role fails now and no client waits for kernels to compile.
-    if "chat" in models:
-        models["chat"].generate([0, 0], max_tokens=2)
-    if "embedding" in models:
-        models["embedding"].embed("")
-    if "rerank" in models:
-        models["rerank"].rerank("", [""])
-    return models
+    other = partial(load, backend=main.backend, threads=main.threads or None)
+    return by_role(model, other(embedder) if embedder else None, other(reranker) if reranker else None)

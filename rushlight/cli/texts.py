@@ -10,27 +10,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
+from rushlight.api.embedding.records import JSON_SUFFIXES, Record
 from rushlight.cli import output
 from rushlight.cli.inputs import STDIN, at_most_one, piped_input, source_name
 from rushlight.cli.options import Encoding, option
 from rushlight.errors import RushlightError, log
 
 LONGEST_LINE = 16 << 20  # characters
-JSON_SUFFIXES = (".jsonl", ".ndjson")
 UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that it cannot decode
 
 T = TypeVar("T")
 
 _input = partial(option, rich_help_panel="Input")
-
-
-class Record(NamedTuple):
-    text: str
-    line: int
-    place: str  # for messages
-    carried: dict[str, Any]  # {"id": ...} where the record has one
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """What this process may use: cores and memory, counting affinity and container limits."""
 
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -11,6 +14,8 @@ MAX_THREADS = 256
 SMALL_BYTES = 64 << 20  # not worth asking the system about
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+T = TypeVar("T")
 
 
 def default_threads(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
@@ -29,13 +34,34 @@ def available_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> 
     """Bytes that could be allocated without swapping or passing the container's limit."""
     limits = [psutil.virtual_memory().available]
     for group in _groups(cgroups, membership, "memory"):
-        limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
+        for limit in _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes"):
+            limits.append(max(0, limit - _memory_in_use(group)))
     return min(limits)
+
+
+def _memory_in_use(group: Path) -> int:
+    """Without the page cache, which gives way. In cgroup v1 it is the totals that count the groups below too."""
+    used = sum(_numbers(group, "memory.current") + _numbers(group, "memory.usage_in_bytes"))
+    counts = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
+    cached = sum(int(counts.get(f"total_{key}", counts.get(key, 0))) for key in ("active_file", "inactive_file"))
+    return max(0, used - cached)
 
 
 def require_memory(needed: int, purpose: str) -> None:
     if needed > SMALL_BYTES and needed > (free := available_memory()):
         raise RushlightError(f"{purpose} needs {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is available")
+
+
+def after_fork(owner: T, restart: Callable[[T], None]) -> None:
+    """Calls `restart(owner)` in every forked child, for as long as the owner lives."""
+    alive = weakref.ref(owner)
+
+    def in_child() -> None:
+        if (still := alive()) is not None:
+            restart(still)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
 
 
 def _groups(cgroups: Path, membership: Path, controller: str) -> list[Path]:

@@ -5,6 +5,7 @@ what survives to any other callable, so a chain can be split anywhere. Candidate
 every cut is a threshold that keeps ties, so no stage needs a sort to agree with another implementation.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,12 @@ class Candidates(NamedTuple):
 Stage = Callable[[Candidates, Sequence[int]], Candidates]
 
 
+def _require(condition: bool, stage: object, wanted: str) -> None:
+    """Settled here, so that every backend treats a setting alike."""
+    if not condition:
+        raise RushlightError(f"{stage!r}: {wanted}")
+
+
 @dataclass(frozen=True)
 class LogitBias:
     """Adds to the logits of some ids; minus infinity bans one."""
@@ -89,6 +96,10 @@ class Penalties:
     frequency: float = 0.0
     last_n: int = -1
 
+    def __post_init__(self) -> None:
+        finite = all(map(math.isfinite, (self.repeat, self.presence, self.frequency)))
+        _require(finite and self.repeat > 0, self, "the penalties must be finite, and repeat above 0")
+
     def recent(self, history: Sequence[int]) -> Sequence[int]:
         return history if self.last_n < 0 else history[max(0, len(history) - self.last_n) :]
 
@@ -102,6 +113,9 @@ class Penalties:
 class Temperature:
     value: float
 
+    def __post_init__(self) -> None:
+        _require(1e-45 < self.value < math.inf, self, "the temperature must be above 0; Greedy() takes the best")
+
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         with np.errstate(over="ignore"):  # the best logit becomes 0, so a tiny temperature overflows only downwards
             return Candidates(candidates.ids, (candidates.logits - candidates.best()) / np.float32(self.value))
@@ -109,19 +123,28 @@ class Temperature:
 
 @dataclass(frozen=True)
 class TopK:
+    """Keeps the `k` best candidates; 0 keeps all."""
+
     k: int
 
+    def __post_init__(self) -> None:
+        _require(self.k >= 0 and self.k % 1 == 0, self, "k must be a whole number from 0 up")
+        object.__setattr__(self, "k", int(self.k))
+
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        if self.k >= len(candidates.ids):
+        if not 0 < self.k < len(candidates.ids):
             return candidates
         return candidates.keep(candidates.logits >= np.partition(candidates.logits, -self.k)[-self.k])
 
 
 @dataclass(frozen=True)
 class TopP:
-    """Keeps the fewest best candidates whose probabilities reach `p`."""
+    """Keeps the fewest best candidates whose probabilities reach `p`, and always the best one."""
 
     p: float
+
+    def __post_init__(self) -> None:
+        _require(0 <= self.p <= 1, self, "p must be from 0 to 1")
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         order = np.argsort(-candidates.logits)
@@ -136,8 +159,13 @@ class MinP:
 
     p: float
 
+    def __post_init__(self) -> None:
+        _require(0 <= self.p <= 1, self, "p must be from 0 to 1")
+
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        return candidates.keep(candidates.logits >= candidates.best() + np.float32(np.log(self.p)))
+        return candidates.keep(
+            candidates.logits >= candidates.best() + np.float32(math.log(self.p) if self.p else -math.inf)
+        )
 
 
 @dataclass(frozen=True)
@@ -149,17 +177,19 @@ class Greedy:
 
 @dataclass(frozen=True)
 class Draw:
-    """Picks a candidate by its probability. The luck depends on the seed and the token's position alone."""
+    """Picks a candidate by its probability. The draw depends on the seed and the token's position alone."""
 
     seed: int
 
-    def luck(self, position: int) -> float:
+    def uniform(self, position: int) -> float:
         """A number in [0, 1): output `position` of a SplitMix64 stream that starts from the scrambled seed."""
         return (_scramble(_scramble(self.seed) + position * 0x9E3779B97F4A7C15) >> 11) / 2**53
 
+    luck = uniform  # another public name for it
+
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         mass = candidates.weights().cumsum()
-        place = int(mass.searchsorted(self.luck(len(history)) * mass[-1], side="right"))
+        place = int(mass.searchsorted(self.uniform(len(history)) * mass[-1], side="right"))
         return candidates.keep(slice(place, place + 1))
 
 

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import signal
 import socket
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import uvicorn
 
@@ -20,7 +22,7 @@ GRACE_SECONDS = 5  # for requests under way to finish, and then again for their 
 def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError, UnicodeError) as error:
+    except (OSError, OverflowError, TypeError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise RushlightError(f"cannot listen on {host}, port {port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: a token goes out at once
@@ -41,15 +43,20 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    def run_until_signal(self, listener: socket.socket, announce: Callable[[], None]) -> None:
-        """Returns after SIGTERM, and raises KeyboardInterrupt after Ctrl-C."""
+    def stop(self) -> None:
+        self.should_exit = True
+
+    def run_until_stopped(self, listener: socket.socket, announce: Callable[[], object]) -> None:
+        """Returns after `stop` or SIGTERM, and raises KeyboardInterrupt after Ctrl-C."""
         own = logging.getLogger("uvicorn")
         own.handlers, own.propagate = log.handlers, False
         own.setLevel(log.level)
-        # When it has stopped, uvicorn passes the signal on to the handler that it found.
-        signal.signal(signal.SIGTERM, lambda number, frame: setattr(self, "should_exit", True))
-        announce()
-        self.run([listener])
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                # When it has stopped, uvicorn passes the signal on to the handler that it found.
+                undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: self.stop()))
+            announce()
+            self.run([listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         timer = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._dismiss_all)

@@ -4,25 +4,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
-from rushlight.api.embedding.embedder import is_reranker
 from rushlight.api.model import Model
 from rushlight.server.errors import Refusal
-
-Role = Literal["chat", "embedding", "rerank"]
+from rushlight.server.roles import Role
 
 
 def public_name(model: Model) -> str:
     """A hub id as it is, and a file without the folders above it."""
     path = Path(model.name)
     return path.absolute().name if path.exists() else model.name
-
-
-def natural_role(model: Model) -> Role:
-    if is_reranker(model):
-        return "rerank"
-    return "embedding" if model.config.mask == "full" or model.config.headless else "chat"
 
 
 @dataclass

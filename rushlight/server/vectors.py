@@ -29,7 +29,7 @@ def embed(service: Service, request: EmbeddingRequest, caller: Caller) -> Iterat
 def rerank(service: Service, request: RerankRequest, caller: Caller) -> Iterator[dict[str, Any]]:
     """In the shape that Jina's API, Cohere's and llama.cpp's share."""
     model = service.pick("rerank", request.model)
-    reranker = Reranker(model, request.query, request.truncate)
+    reranker = Reranker(model.runtime, request.query, request.truncate)
     _require_size(service, model, request.documents, "documents", besides=len(reranker.query))
     scored = list(numbered(reranker(caller.attending(request.documents)), "document"))
     results = [

@@ -14,8 +14,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _gpt4(number: str) -> str:
-    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _BLANKS])
+def _gpt4(number: str, letters: str = r"\p{L}") -> str:
+    word = letters if letters == r"\p{L}" else f"[{letters}]"
+    return "|".join([_CONTRACTION, f"{_LEAD}{word}+", number, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _BLANKS])
 
 
 def _cased(number: str, ending: str) -> str:
@@ -39,6 +40,7 @@ SPLITS = (
     Split(("glm4", "chatglm-bpe"), (_gpt4(_THREE_DIGITS),), whole_words=True),
     Split(("dbrx", "smaug-bpe"), (_gpt4(_THREE_DIGITS),)),
     Split(("qwen2", "deepseek-r1-qwen", "megrez"), (_gpt4(_DIGIT),), nfc=True),
+    Split(("qwen35",), (_gpt4(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
     Split(("stablelm2",), (_gpt4(_DIGIT),)),
     Split(("tekken", "pixtral"), (_cased(_DIGIT, ""),), whole_words=True, adds_bos=True),
     Split(("gpt-4o", "llama4"), (_cased(_THREE_DIGITS, _CONTRACTION + "?"),)),

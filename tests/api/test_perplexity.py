@@ -9,10 +9,9 @@ import pytest
 
 import rushlight
 from rushlight.api import perplexity as scoring
-from rushlight.core.models.transformer import Feed
 from rushlight.core.tasks.perplexity import Framing, sliding_windows
 from rushlight.errors import RushlightError
-from tests.checkpoints import BINS, answers
+from tests.checkpoints import BINS, answers, extend
 from tests.conftest import STARTER
 from tests.writing import TINY, command, shared_model
 
@@ -100,11 +99,11 @@ def test_a_two_way_prompt_never_holds_a_scored_token():
     model.perplexity(TEXT, watch=lambda result, ids, nats: surprises.extend(nats))
     first, *rest = model.tokenizer.encode(TEXT)
     transformer, prompt = model.engine.model, [first, *model.tokenizer.suffix_ids]
-    cache, step, expected = transformer.new_cache(), prompt, []
+    state, ids, expected = transformer.new_state(), list(prompt), []
     for token in rest:  # as if it were writing the text, a token at a time
-        (logits,) = transformer.logits([Feed(cache, step, 1, len(prompt))])
+        (logits,) = extend(transformer, state, ids, bidirectional=[range(len(prompt) - 1)])
         expected.append(np.logaddexp.reduce(logits) - logits[token])
-        step = [token]
+        ids.append(token)
     np.testing.assert_allclose(surprises, expected, atol=1e-3)
 
 

@@ -234,11 +234,11 @@ def test_ctrl_c_stops_only_the_turn(home):
 
 
 def test_ctrl_c_while_the_prompt_is_read_leaves_the_chat_as_it_was(home, monkeypatch):
-    def interrupted_once(self, feeds):
-        passes.append(len(feeds[0].tokens))
+    def interrupted_once(self, batch):
+        passes.append(len(batch[0].rows))
         if len(passes) == 1:
             signal.raise_signal(signal.SIGINT)
-        return logits(self, feeds)
+        return logits(self, batch)
 
     passes, logits = [], Transformer.logits
     monkeypatch.setattr(Transformer, "logits", interrupted_once)

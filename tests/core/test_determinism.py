@@ -1,56 +1,129 @@
-"""The native backend's logits do not depend on threads, chunking, the rest of the batch, or where a cache came from."""
+"""The native backend's logits do not depend on threads, chunking, the batch, drafts, or where a state came from."""
+
+import io
+from functools import partial
 
 import numpy as np
 import pytest
 
-from rushlight.core.models.transformer import Feed
-from tests.core.tiny import random_ids, tiny_llama
+from rushlight.core.layers.inputs import SequenceInput
+from tests.checkpoints import extend
+from tests.core.tiny import random_ids, tiny_hybrid, tiny_llama
 
 IDS = random_ids(560)
 
+MODELS = {
+    **{kind: partial(tiny_llama, kind) for kind in ("F32", "BF16", "Q4_0", "Q5_1")},
+    "q8_0 cache": partial(tiny_llama, "Q8_0", cache_type="q8_0"),
+    "window": partial(tiny_llama, "Q4_0", window=40),
+    "experts": partial(tiny_llama, "Q4_0", experts=True),
+    "lora": partial(tiny_llama, "Q4_0", lora=True),
+    "hybrid": partial(tiny_hybrid, "F32"),
+    "hybrid with experts and lora": partial(tiny_hybrid, "Q4_0", experts=True, lora=True),
+}
+STATEFUL = ["F32", "window", "hybrid"]
+
 
 def logits_in_chunks(model, sizes, company=0):
-    cache, others, rows = model.new_cache(), [model.new_cache() for _ in range(company)], []
+    state, others, rows = model.new_state(), [model.new_state() for _ in range(company)], []
     for size in sizes:
-        feeds = [Feed(other, random_ids(1 + index % 3, cache.length)) for index, other in enumerate(others)]
-        rows.append(model.logits([*feeds, Feed(cache, IDS[cache.length :][:size], size)])[-size:].copy())
+        batch = [SequenceInput(other, random_ids(other.length + 1 + n % 3, n)) for n, other in enumerate(others)]
+        batch.append(SequenceInput(state, IDS, state.length + size, outputs=size))
+        rows.append(model.logits(batch)[-size:].copy())
+        for sequence in batch:
+            sequence.state.commit()
     return np.vstack(rows)
 
 
-@pytest.mark.parametrize(
-    ("kind", "cache_type"), [("F32", "f16"), ("BF16", "f16"), ("Q8_0", "q8_0"), ("Q4_0", "f16"), ("Q5_1", "f16")]
-)
-def test_logits_are_bit_identical(kind, cache_type):
-    whole = logits_in_chunks(tiny_llama(kind, 1, cache_type=cache_type), [560])
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_logits_are_bit_identical(make):
+    whole = logits_in_chunks(make(1), [560])
+    assert np.isfinite(whole).all()
     for threads, sizes, company in [
         (2, [256, 256, 48], 0),
         (3, [1, 2, 3, 5, 7, 235, 1, 1, 1, 1, 290, 12, 1], 0),
         (5, [250, *[1] * 10, 299, 1], 2),
         (2, [255, 1, 1, 302, 1], 17),
     ]:
-        model = tiny_llama(kind, threads, cache_type=cache_type)
-        assert np.array_equal(logits_in_chunks(model, sizes, company), whole)
+        assert np.array_equal(logits_in_chunks(make(threads), sizes, company), whole)
 
 
-def test_forks_and_truncations_do_not_disturb_each_other(backend):
-    model = tiny_llama("F32", backend=backend)
-    parent = model.new_cache()
-    model.logits([Feed(parent, IDS[:540])])
-    before = model.logits([Feed(parent.fork(540), [7])]).copy()
-    child = parent.fork(530)
-    child.truncate(300)  # into a page that it shares with the parent
-    model.logits([Feed(child, random_ids(250))])
-    assert np.array_equal(model.logits([Feed(parent, [7])]), before)
+def assert_same(model, got, want):
+    """BLAS rounds by the number of rows, and a half-precision cache magnifies that."""
+    np.testing.assert_allclose(got, want, rtol=0, atol=0 if model.ops.name == "native" else 0.02)
+
+
+def saved_and_loaded(model, state):
+    return model.new_state().load(state.length, io.BytesIO(b"".join(state.save())).readinto)
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_any_series_of_drafts_rollbacks_forks_and_saves_gives_the_same_logits(name, backend):
+    model, rng = MODELS[name](backend=backend), np.random.default_rng(0)
+    whole, state, forks = logits_in_chunks(model, [560]), model.new_state(), []
+    while (start := state.length) < 520:
+        real, accepted, rejected = rng.integers([1, 0, 0], [rng.choice([2, 20]), 6, 6]).tolist()
+        stop = start + real + accepted
+        ids = IDS[:stop] + random_ids(rejected, start)
+        logits = model.logits([SequenceInput(state, ids, outputs=len(ids) - start, drafts=accepted + rejected)])
+        assert_same(model, logits[: stop - start], whole[start:stop])
+        if rng.random() < 0.2:
+            state.rollback()
+        else:
+            state.commit(stop)
+        forks.append(state.fork(state.resumable(state.length - int(rng.integers(min(3, state.length + 1))))))
+        match rng.integers(6):
+            case 0:
+                state = state.fork(state.length)
+            case 1:
+                state = saved_and_loaded(model, state)
+            case 2:  # a fork that goes its own way
+                extend(model, forks[-1].fork(forks[-1].length), [*IDS[: forks[-1].length], 1, 2, 3])
+    assert len({fork.length for fork in forks}) > 20
+    for fork in forks:
+        assert_same(model, extend(model, fork, IDS[: fork.length + 1])[0], whole[fork.length - 1])
+
+
+def test_only_a_plain_kv_cache_resumes_anywhere():
+    resumable = {}
+    for name in STATEFUL:
+        model = MODELS[name]()
+        extend(model, state := model.new_state(), IDS)
+        resumable[name] = [state.resumable(limit) for limit in (100, 550, 551, 559, 560, 999)]
+    assert resumable == {
+        "F32": [100, 550, 551, 559, 560, 560],
+        "window": [0, 0, 551, 559, 560, 560],  # the page from 512 on is all that it has, and the window is 40
+        "hybrid": [0, 0, 0, 0, 560, 560],
+    }
 
 
 def test_embedding_rows_give_exactly_the_logits_of_their_ids(backend):
     model = tiny_llama(backend=backend)
-    from_ids = model.logits([Feed(model.new_cache(), IDS[:9], 9)]).copy()
-    assert np.array_equal(model.logits([Feed(model.new_cache(), model.embed(IDS[:9]), 9)]), from_ids)
+    from_rows = extend(model, model.new_state(), [-1] * 9, 9, embeddings={0: model.look_up(IDS[:9])})
+    assert np.array_equal(from_rows, extend(model, model.new_state(), IDS[:9], 9))
+
+
+LAYER_PAGE = 256 * 2 * 2 * 16 * 2  # slots, keys and values, heads, dimensions, bytes
 
 
 def test_the_cache_grows_a_page_at_a_time_whatever_the_context(backend):
     model = tiny_llama(backend=backend, context=1 << 20)
-    cache = model.new_cache()
-    model.logits([Feed(cache, IDS[:8])])
-    assert cache.nbytes == 256 * 2 * 2 * 2 * 16 * 2  # slots, layers, keys and values, heads, dimensions, bytes
+    extend(model, state := model.new_state(), IDS[:8])
+    assert sum(state.memory().values()) == 2 * LAYER_PAGE
+
+
+def test_a_sliding_layer_keeps_only_its_window(backend):
+    model, ids = tiny_llama(backend=backend, window=40, context=2000), random_ids(1900)
+    state = model.new_state()
+    for stop in range(100, 2000, 100):
+        extend(model, state, ids[:stop])
+        sliding = 2 if stop > 256 and stop % 256 < 39 else 1
+        assert sum(state.memory().values()) == (-(-stop // 256) + sliding) * LAYER_PAGE
+
+
+def test_a_nan_does_not_reach_the_rows_before_it(backend):
+    model = tiny_llama("F32", backend=backend)
+    clean = extend(model, model.new_state(), IDS[:20], 20)
+    poisoned = extend(model, model.new_state(), IDS[:20], 20, embeddings={10: np.full((1, 64), np.nan, np.float32)})
+    assert np.array_equal(poisoned[:10], clean[:10])
+    assert np.isnan(poisoned[10:]).all()

@@ -1,29 +1,40 @@
-"""Whatever the engine does to save work, a job's tokens are those of a plain loop over a fresh cache."""
+"""Whatever the engine does to save work, a job's tokens are those of a plain loop over a fresh state."""
 
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pytest
 
+from rushlight.core import machine
 from rushlight.core.engine.engine import Engine
 from rushlight.core.engine.job import Job
-from rushlight.core.engine.speculation import DraftModel, Lookup
-from rushlight.core.models.transformer import Feed
+from rushlight.core.engine.speculation import DraftModel, PromptLookup
 from rushlight.core.sampling import Candidates, Draw, LogitBias, Penalties, Temperature, TopK
 from rushlight.errors import RushlightError
-from tests.core.tiny import HIDDEN, random_ids, tiny_llama
+from tests.checkpoints import extend
+from tests.core.tiny import HIDDEN, random_ids, tiny_hybrid, tiny_llama
+
+MODELS = {"llama": tiny_llama, "window": partial(tiny_llama, window=40), "hybrid": tiny_hybrid}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def make(request):
+    return MODELS[request.param]
 
 
 @pytest.fixture(scope="module")
-def model():
-    return tiny_llama()
+def model(make):
+    return make()
 
 
 def plain_loop(model, prompt, chain, count):
-    cache, ids = model.new_cache(), list(prompt)
+    state, ids = model.new_state(), list(prompt)
     for _ in range(count):
-        candidates = Candidates.everything(model.logits([Feed(cache, ids[cache.length :])])[0])
+        candidates = Candidates.everything(extend(model, state, ids)[0])
         for stage in chain:
             candidates = stage(candidates, ids)
         ids.append(int(candidates.ids[candidates.logits.argmax()]))
@@ -49,14 +60,16 @@ def test_a_batch_equals_solo_runs_and_reads_a_shared_prefix_once(model):
 
 def test_a_warm_cache_gives_the_cold_logits(model):
     a, engine = random_ids(280), Engine(model)
-    for prompt, reused in [(a, 0), (a, 279), ([*a[:100], 1, 2], 100), (a, 279), (a[:50], 49)]:
+    # A state that cannot be rewound gets a checkpoint where two prompts have parted, which serves the third.
+    parting = [([*a[:100], 1, 2], 100 * (not model.layout.floats)), ([*a[:100], 3], 100)]
+    for prompt, reused in [(a, 0), (a, 279), *parting, (a, 279), (a[:50], 49 * (not model.layout.floats))]:
         warm, cold = (finish(e, Job([prompt], max_tokens=4, top_logprobs=200)) for e in (engine, Engine(model)))
         assert warm.logprobs == cold.logprobs
         assert warm.reused_tokens == reused
 
 
 def test_threads_share_one_engine(model):
-    engine = Engine(model, Lookup)
+    engine = Engine(model, PromptLookup)
     jobs = [Job([random_ids(5 + 9 * n)], sampled(n), 20) for n in range(12)]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(partial(finish, engine), jobs))
@@ -65,19 +78,19 @@ def test_threads_share_one_engine(model):
 
 @pytest.mark.parametrize("chain", [[], [Temperature(0.3), Draw(1)]], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
-def test_speculation_changes_no_token(model, drafter, chain):
+def test_speculation_changes_no_token(make, model, drafter, chain):
     chain = [LogitBias(dict.fromkeys(range(4), 9.0)), *chain]  # few tokens, so that the text repeats itself
-    engine = Engine(model, Lookup if drafter == "lookup" else partial(DraftModel, tiny_llama("Q8_0")))
+    engine = Engine(model, PromptLookup if drafter == "lookup" else partial(DraftModel, make("Q8_0")))
     chain = chain[1:] if drafter == "model" else chain
     job = finish(engine, Job([random_ids(200)], chain, 150))
     assert job.output == plain_loop(model, job.prompt[0], chain, 150)
     assert 0 < job.accepted_tokens < job.drafted_tokens
-    again = finish(engine, Job([[*job.ids, 5]], chain, 5))  # no rejected guess was left in the cache
+    again = finish(engine, Job([[*job.ids, 5]], chain, 5))  # no rejected draft was left in the state
     assert again.output == plain_loop(model, again.prompt[0], chain, 5)
 
 
 def test_lookup_copies_and_backs_off():
-    lookup, text = Lookup(), list(range(100, 140))
+    lookup, text = PromptLookup(), list(range(100, 140))
     assert lookup.propose(text, 11) == []
     assert lookup.propose(text + text[:20], 11) == text[20:31]
     for _ in range(3):
@@ -86,7 +99,7 @@ def test_lookup_copies_and_backs_off():
 
 
 def test_a_paced_job_takes_a_new_chain_at_the_next_token(model):
-    engine = Engine(model, Lookup)
+    engine = Engine(model, PromptLookup)
     paced = engine.submit(Job([[1, 2]], max_tokens=3, paced=True))
     tokens = engine.tokens(paced)
     first = next(tokens)
@@ -126,17 +139,17 @@ def test_an_interrupted_step_loses_nothing(model):
 
 
 def test_the_context_is_a_hard_limit(model):
-    engine = Engine(model, Lookup)
+    engine = Engine(model, PromptLookup)
     for length, written in [(690, 11), (700, 1)]:
         job = finish(engine, Job([[1] * length]))
-        assert (job.output_length, job.ending) == (written, "length")
+        assert (job.output_length, job.finish_reason) == (written, "length")
     with pytest.raises(RushlightError, match=r"701 tokens.* 700"):
         engine.submit(Job([[1] * 701]))
 
 
 def test_ids_and_rows_mix_across_chunks(model):
     ids = random_ids(300)
-    job = finish(Engine(model), Job([ids[:3], model.embed(ids[3:270]), ids[270:]], max_tokens=5))
+    job = finish(Engine(model), Job([ids[:3], model.look_up(ids[3:270]), ids[270:]], max_tokens=5))
     assert job.output == plain_loop(model, ids, [], 5)
 
 
@@ -157,7 +170,100 @@ def test_bad_prompts_are_refused(model, part, message):
 
 def test_prompt_logprobs(model):
     ids = random_ids(270)
-    logits = model.logits([Feed(model.new_cache(), ids, 270)])[:-1].astype(np.float64)
+    logits = extend(model, model.new_state(), ids, 270)[:-1].astype(np.float64)
     want = logits[np.arange(269), ids[1:]] - np.log(np.exp(logits).sum(1))
     job = finish(Engine(model), Job([ids], max_tokens=0, score_prompt=True))
     np.testing.assert_allclose([entry.logprob for entry in job.prompt_logprobs], want, atol=1e-5)
+
+
+def test_a_job_s_checkpoints_serve_later_prompts(model):
+    engine, ids = Engine(model), random_ids(600)
+    finish(engine, Job([ids], max_tokens=3, checkpoints=[30, 290]))
+    for shared in 30, 290:
+        job = finish(engine, Job([[*ids[:shared], ids[shared] ^ 1, 5]], max_tokens=3))
+        assert (job.reused_tokens, job.output) == (shared, plain_loop(model, job.prompt[0], [], 3))
+
+
+def test_embedding_rows_are_reused_only_where_they_are_the_same(model):
+    engine, rows = Engine(model), model.look_up(random_ids(40))
+    other = rows.copy()
+    other[0, 0] += 1
+    jobs = [finish(engine, Job([[1], each, [2]], max_tokens=2)) for each in (rows, rows.copy(), other)]
+    assert [job.reused_tokens for job in jobs[:2]] == [0, 41]
+    assert jobs[2].reused_tokens <= 1
+
+
+def test_a_failed_job_leaves_nothing_in_the_prefix_cache(model):
+    engine, ids = Engine(model), random_ids(20)
+    poisoned = engine.submit(Job([ids, np.zeros((1, HIDDEN), np.float32)], checkpoints=[]))
+    poisoned.embeddings[20][0, 0] = np.nan  # as an overflow inside the model would make
+    with pytest.raises(RushlightError, match="not finite"):
+        list(engine.tokens(poisoned))
+    job = finish(engine, Job([[*ids, 1]], max_tokens=3))
+    assert (job.reused_tokens, job.output) == (0, plain_loop(model, [*ids, 1], [], 3))
+
+
+def test_an_error_in_the_pass_goes_to_the_job_at_fault(model, monkeypatch):
+    def logits(batch, real=model.logits):
+        result = real(batch)
+        if any(sequence.ids[0] == 13 and len(sequence.ids) > 4 for sequence in batch):
+            raise MemoryError
+        return result
+
+    engine, want = Engine(model), plain_loop(model, [1, 2], [], 9)
+    monkeypatch.setattr(model, "logits", logits)
+    bad, good = (engine.submit(Job([[first, 2]], max_tokens=9)) for first in (13, 1))
+    assert list(engine.tokens(good)) == want
+    with pytest.raises(MemoryError):
+        list(engine.tokens(bad))
+    assert not engine.running[1:]
+
+
+def test_a_stage_that_edits_its_history_changes_nothing(model):
+    def vandal(candidates, history):
+        history[0] = 7
+        return candidates
+
+    engine, ids = Engine(model), random_ids(30)
+    assert finish(engine, Job([[1, *ids]], [vandal], 3)).ids[0] == 1
+    assert finish(engine, Job([[7, *ids]], max_tokens=3)).output == plain_loop(model, [7, *ids], [], 3)
+
+
+def test_ctrl_c_on_any_line_of_a_step_changes_no_result(model):
+    def run(interrupted_line):
+        engine, lines, heard = Engine(model, PromptLookup), itertools.count(), {}
+        hear = lambda token, place: heard.update({place: token})  # noqa: E731
+        job = engine.submit(Job([[1, 2, 3] * 3], [LogitBias({1: 9.0})], 6, (), hear, 1, score_prompt=True))
+
+        def trace(frame, event, argument):
+            if not frame.f_code.co_filename.endswith(("job.py", "running.py", "paged.py")):
+                return None
+            if event == "line" and next(lines) == interrupted_line:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            with suppress(KeyboardInterrupt):
+                engine.advance(job, 99)
+        finally:
+            sys.settrace(None)
+        engine.advance(job, 99)
+        return next(lines), (job.output, job.logprobs, job.prompt_logprobs, heard, job.finish_reason)
+
+    total, want = run(-1)
+    assert total > 300
+    for line in range(total):
+        assert run(line)[1] == want, line
+
+
+def test_the_prefix_cache_is_bounded_by_free_memory_and_counts_shared_pages_once(monkeypatch):
+    page, model, ids = 256 * 256, tiny_llama(), random_ids(600)
+    monkeypatch.setattr(machine, "SMALL_BYTES", 0)
+    for memory, reused in (16 * page, 599), (7 * page, 0):
+        engine = Engine(model)
+        monkeypatch.setattr(machine, "available_memory", lambda: memory - engine.prefix_cache.nbytes)  # noqa: B023
+        for prompt in ids, [*ids[:520], 1], [*ids[:520], 2], [*ids[:520], 3]:  # three pages, and one more each
+            finish(engine, Job([prompt], max_tokens=1))
+        finish(engine, Job([[9]], max_tokens=1))
+        assert finish(engine, Job([ids], max_tokens=1)).reused_tokens == reused

@@ -1,34 +1,65 @@
-"""A small random Llama with no file behind it, for tests of the engine."""
+"""Small random models with no file behind them, for tests of the engine."""
 
 import gguf
 import numpy as np
 
 from rushlight.core.backends import open_backend
-from rushlight.core.config import Config, Rotary
+from rushlight.core.models.families import configure
 from rushlight.core.models.transformer import Transformer
+from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Tensor, TensorType
 
 VOCAB, HIDDEN, FFN = 200, 64, 96
 
+SIZES = {"embedding_length": HIDDEN, "feed_forward_length": FFN, "attention.layer_norm_rms_epsilon": 1e-5}
+SIZES |= {"block_count": 2, "attention.head_count": 4, "attention.head_count_kv": 2}
+DENSE = {"ffn_up": (2 * FFN, HIDDEN), "ffn_down": (HIDDEN, FFN)}
+ATTENTION = {"attn_norm": (HIDDEN,), "attn_qkv": (2 * HIDDEN, HIDDEN), "attn_output": (HIDDEN, HIDDEN)}
+EXPERTS = {"ffn_gate_inp": (5, HIDDEN), "ffn_up_exps": (5, 2 * FFN, HIDDEN), "ffn_down_exps": (5, HIDDEN, FFN)}
+ROUTING = {"expert_count": 5, "expert_used_count": 2}
 
-def tiny_llama(kind="Q4_0", threads=2, backend="native", seed=0, cache_type="f16", context=700):
+
+def tiny_llama(kind="Q4_0", *arguments, window=0, experts=False, **options):
+    """With a window, its first layer slides."""
+    layer = ATTENTION | {"ffn_norm": (HIDDEN,)} | (EXPERTS if experts else DENSE)
+    keys = {"attention.sliding_window": window, "attention.sliding_window_pattern": 2} | (ROUTING if experts else {})
+    return _model("llama", keys, [layer, layer], kind, *arguments, **options)
+
+
+def tiny_hybrid(kind="Q4_0", *arguments, experts=False, **options):
+    """A Qwen3.5 of one recurrent layer and one that attends."""
+    keys = {"ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.state_size": 16, "ssm.inner_size": 64}
+    keys |= {"ssm.conv_kernel": 4, "full_attention_interval": 2} | (ROUTING if experts else {})
+    shared = {"ffn_gate_inp_shexp": (HIDDEN,)} | {f"{name}_shexp": shape for name, shape in DENSE.items()}
+    common = {"attn_norm": (HIDDEN,), "post_attention_norm": (HIDDEN,)} | (EXPERTS | shared if experts else DENSE)
+    recurrent = {"attn_qkv": (128, HIDDEN), "attn_gate": (64, HIDDEN), "ssm_out": (HIDDEN, 64), "ssm_norm": (16,)}
+    recurrent |= {"ssm_beta": (4, HIDDEN), "ssm_alpha": (4, HIDDEN), "ssm_conv1d": (128, 4)}
+    recurrent |= {"ssm_a": (4,), "ssm_dt.bias": (4,)}
+    attending = ATTENTION | {"attn_qkv": (3 * HIDDEN, HIDDEN), "attn_q_norm": (16,), "attn_k_norm": (16,)}
+    layers = [common | recurrent, common | attending]
+    return _model("qwen35moe" if experts else "qwen35", keys, layers, kind, *arguments, **options)
+
+
+def _model(family, keys, layers, kind, threads=2, backend="native", seed=0, cache_type="f16", context=700, lora=False):
     rng = np.random.default_rng(seed)
-    rotary = Rotary(tuple((2 * i, 2 * i + 1) for i in range(8)), tuple(1e4 ** (-i / 8) for i in range(8)))
-    config = Config("llama", VOCAB, context, HIDDEN, 2, 4, 2, 16, FFN, 1e-5, rotaries=(rotary,))
     shapes = {"token_embd": (VOCAB, HIDDEN), "output": (VOCAB, HIDDEN), "output_norm": (HIDDEN,)}
-    for layer in range(config.layers):
-        own = {"attn_norm": (HIDDEN,), "attn_qkv": (2 * HIDDEN, HIDDEN), "attn_output": (HIDDEN, HIDDEN)}
-        own |= {"ffn_norm": (HIDDEN,), "ffn_up": (2 * FFN, HIDDEN), "ffn_down": (HIDDEN, FFN)}
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
-
-    def tensor(shape):
-        if len(shape) == 1:
-            return Tensor.from_floats(np.ones(shape))
-        stored = gguf.quantize(0.2 * rng.standard_normal(shape, np.float32), TensorType[kind])
-        return Tensor.from_bytes(TensorType[kind], shape, stored.view(np.uint8))
-
-    tensors = {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}
-    return Transformer(open_backend(backend, threads), config, tensors, cache_type)
+    shapes |= {f"blk.{index}.{name}": shape for index, layer in enumerate(layers) for name, shape in layer.items()}
+    tensors = {}
+    for name, shape in shapes.items():
+        name += "" if name.endswith(("ssm_a", ".bias")) else ".weight"
+        values = 0.2 * rng.standard_normal(shape, np.float32)
+        if len(shape) == 1 or "conv" in name:
+            tensors[name] = Tensor.from_floats(-abs(values) / 8 if name.endswith("_a") else values + ("norm" in name))
+            continue
+        tensors[name] = Tensor.from_bytes(
+            TensorType[kind], shape, gguf.quantize(values, TensorType[kind]).view(np.uint8)
+        )
+        if lora and len(shape) == 2 and name.startswith("blk."):
+            for factor, own in ("a", (3, shape[1])), ("b", (shape[0], 3)):
+                tensors[f"{name}.lora_{factor}"] = Tensor.from_floats(0.1 * rng.standard_normal(own))
+    header = {f"{family}.{key}": value for key, value in (SIZES | keys | {"context_length": context}).items()}
+    spec = configure(Checkpoint({"general.architecture": family, **header}, tensors))
+    return Transformer(open_backend(backend, threads), spec, tensors, cache_type)
 
 
 def random_ids(count, seed=0):

@@ -38,6 +38,11 @@ GROUPED = {"num_key_value_heads": 2}
 WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}  # more frequencies to scale
 GEMMA = GROUPED | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+QWEN35 = GROUPED | DELTA | {"num_hidden_layers": 4, "head_dim": 32, "rope_parameters": M_ROPE}
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 8.0]}
 
 
@@ -90,6 +95,14 @@ CASES = {
     "baichuan": ("llama", {}),
     "internlm2": ("llama", GROUPED),
     "chatglm": ("glm", GROUPED | {"head_dim": 8, "rms_norm_eps": 1e-5}),
+    "qwen35": ("qwen3_5", {"text_config": SHAPE | QWEN35, "vision_config": VISION}),
+    "qwen35-moe": (
+        "qwen3_5_moe_text",
+        QWEN35
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        | {"shared_expert_intermediate_size": 24, "tie_word_embeddings": True, "linear_value_head_dim": 4}
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    ),
 }
 
 # Each is applied to the case named before the "+".
@@ -105,6 +118,7 @@ ADAPTERS = {
     "qwen2+tables": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
     "gpt2+fused": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
     "glm+fused": {"target_modules": ["k_proj", "gate_up_proj"]},
+    "qwen35+all": {"target_modules": r".*language_model.*(_proj|in_proj_.*)"},
 }
 
 
@@ -116,13 +130,17 @@ def randomize(parameters, generator):
             values *= 0.18
         else:
             values = 0.2 * values + (name.endswith("weight") and bool(parameter.mean() > 0.5))
+        if name.endswith("A_log"):  # slow decay, so that early tokens still count at the end
+            values = 4 * values - 2
         parameter.copy_(values.half())
 
 
 def build(name):
     model_type, settings = CASES[name]
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | settings)))
+    settings = settings if "text_config" in settings else SHAPE | settings
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     kind = transformers.AutoModel if "bert" in model_type else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForImageTextToText if "text_config" in settings else kind
     model = kind.from_config(config, attn_implementation="eager").eval()
     randomize(model.named_parameters(), torch.Generator().manual_seed(list(CASES).index(name)))
     return model
@@ -162,6 +180,16 @@ def repack(name, folder):
     (folder / "config.json").write_text(json.dumps(config | {"model_type": name}, indent=2) + "\n")
 
 
+def add_drafting_block(folder):
+    """Published Qwen3.5 folders have one for multi-token prediction, which transformers neither runs nor saves."""
+    tensors = load_file(folder / "model.safetensors")
+    stem, norm = "model.language_model.layers.3.", tensors["model.language_model.norm.weight"]
+    block = {key.replace(stem, "mtp.layers.0."): value for key, value in tensors.items() if key.startswith(stem)}
+    block |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    block["mtp.fc.weight"] = torch.ones(32, 64).half()
+    save_file(tensors | {key: value.clone() for key, value in block.items()}, folder / "model.safetensors")
+
+
 def run_converter(script, *arguments):
     """These models have no tokenizer, so the converter's vocabulary step is left out."""
     for module in ("llama", "qwen", "gemma", "phi", "gpt2", "chatglm", "glm", "bert", "baichuan", "internlm"):
@@ -190,6 +218,11 @@ def record_model(name, folder):
     if name in ("baichuan", "internlm2", "chatglm"):
         repack(name, folder)
         mend_baichuan_converter()
+    if name.startswith("qwen35"):  # or the converter would add the norms' 1, and take exp(A_log), in half precision
+        tensors = load_file(folder / "model.safetensors")
+        save_file({key: x.float() if x.ndim == 1 else x for key, x in tensors.items()}, folder / "model.safetensors")
+    if name == "qwen35":
+        add_drafting_block(folder)
     if name == "qwen2":  # tied weights and a matrix that is not contiguous, in both of torch's containers
         state = model.state_dict()
         state["model.layers.0.mlp.up_proj.weight"] = state["model.layers.0.mlp.up_proj.weight"].T.contiguous().T
@@ -198,7 +231,8 @@ def record_model(name, folder):
     with tempfile.TemporaryDirectory() as temporary:
         copy = shutil.copytree(folder, Path(temporary, name))
         (copy / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * 48}, "added_tokens": []}))
-        run_converter("convert_hf_to_gguf.py", copy, "--outfile", folder / "model.gguf")
+        options = ["--no-mtp"] if name == "qwen35-moe" else []
+        run_converter("convert_hf_to_gguf.py", copy, "--outfile", folder / "model.gguf", *options)
 
 
 def record_adapter(name, folder):
@@ -209,7 +243,7 @@ def record_adapter(name, folder):
     np.save(folder / "expected.npy", answers(model))
     model.half().save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink()
-    if name == "llama+all":
+    if name.endswith("+all"):
         run_converter("convert_lora_to_gguf.py", folder, "--base", DATA / base, "--outfile", folder / "adapter.gguf")
 
 

@@ -41,10 +41,10 @@ def held(monkeypatch):
     model = rushlight.load(TINY, threads=1, context=2048)
     model.go, model.passes, logits = threading.Event(), [], model.engine.model.logits
 
-    def paused(feeds):
-        model.passes.append(sum(len(feed.tokens) for feed in feeds))
+    def paused(batch):
+        model.passes.append(sum(len(sequence.rows) for sequence in batch))
         assert model.go.wait(60)
-        return logits(feeds)
+        return logits(batch)
 
     monkeypatch.setattr(model.engine.model, "logits", paused)
     return model
@@ -136,7 +136,7 @@ def test_a_client_that_leaves_while_its_prompt_is_read_costs_no_further_step(sta
     connection = running.send("/v1/completions", {"prompt": [5] * 1500, "stream": stream})
     wait_until(lambda: held.passes)
     connection.close()
-    wait_until(lambda: held.engine.running[0].job.ending == "cancelled")
+    wait_until(lambda: held.engine.running[0].job.finish_reason == "cancelled")
     held.go.set()
     wait_until(lambda: not running.server.callers)
     assert held.passes == [BATCH_ROWS]
@@ -180,7 +180,7 @@ def test_a_request_that_outlasts_the_grace_hears_why_it_ends(start, held, monkey
     stream = running.client.chat.completions.create(model="", messages=[{"role": "user", "content": ""}], stream=True)
     wait_until(lambda: held.passes)
     running.server.should_exit = True
-    wait_until(lambda: held.engine.running[0].job.ending)
+    wait_until(lambda: held.engine.running[0].job.finish_reason)
     held.go.set()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
@@ -227,6 +227,6 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch):
     listen = running_module.listen
     monkeypatch.setattr(running_module, "listen", lambda host, port: listen("127.0.0.1", 0))
     monkeypatch.setattr("rushlight.server.guards.is_loopback", lambda host: False)
-    monkeypatch.setattr(running_module.Server, "run_until_signal", lambda *arguments: None)
+    monkeypatch.setattr(running_module.Server, "run_until_stopped", lambda *arguments: None)
     assert "set --api-key" in command("serve").err
     assert "set --api-key" not in command("serve", "--api-key", "secret").err

@@ -20,7 +20,7 @@ from rushlight.api.model import Model
 from rushlight.errors import RushlightError, log
 from rushlight.prompts.messages import Message, ToolCall
 
-REFILL = 0.75  # the share of the room that is in use after old turns go, so that not every later turn is read afresh
+REFILL = 0.75  # the share of the room in use after old turns go, so that not every later turn is prefilled afresh
 
 
 class Conversation:
@@ -46,20 +46,21 @@ class Conversation:
         self.reverse_prompts = list(checked({"stop": reverse_prompts})["stop"])
         self.forgotten = 0  # leading messages that the model no longer sees
         self.last: Completion | None = None
-        self._ids: list[int] = []  # what the model has read of this chat
+        self._tokens = 0
+        self._ids: list[int] = []  # the start of the chat whose state is worth saving
         self._retries = 0
         self.set(**settings)
 
     def set(self, **settings: Unpack[Settings]) -> None:
         """Change settings for the turns to come. None restores a default."""
         changed = checked({**self.settings, **settings})
-        chains.rules(self.model, changed)  # refuses a bad token or grammar now, not at the next turn
+        chains.rules(self.model.runtime, changed)  # refuses a bad token or grammar now, not at the next turn
         self.settings = changed
 
     def switch(self, model: Model) -> None:
         """Go on with another model."""
-        chains.rules(model, self.settings)
-        self.model, self.forgotten, self._ids = model, 0, []
+        chains.rules(model.runtime, self.settings)
+        self.model, self.forgotten, self._tokens, self._ids = model, 0, 0, []
 
     @property
     def pending_calls(self) -> tuple[ToolCall, ...]:
@@ -69,7 +70,7 @@ class Conversation:
     @property
     def tokens(self) -> int:
         """How much of the context the latest turn ended with."""
-        return min(len(self._ids), self.model.context)
+        return min(self._tokens, self.model.context)
 
     def send(self, *texts: str) -> Completion:
         with self.stream(*texts) as stream:
@@ -104,17 +105,17 @@ class Conversation:
 
     def clear(self) -> None:
         """The system message and the other settings stay."""
-        self.messages, self.forgotten, self.last, self._ids = [], 0, None, []
+        self.messages, self.forgotten, self.last, self._tokens, self._ids = [], 0, None, 0, []
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = False) -> None:
-        """With `cache`, what the model has read is kept too, in the cache folder."""
+        """With `cache`, the model's state is kept too, in the cache folder."""
         settings = dict(self.settings)
         system = [Message("system", settings.pop("system"))] if "system" in settings else []
-        origin, context = self.model.origin, self.model.context
+        origin, context = self.model.runtime.origin, self.model.context
         chat = SavedChat(system + self.messages, settings, self.reverse_prompts, origin, context, self.forgotten)
         write_chat(Path(path), chat)
         if cache:
-            save_cache(self.model, self._ids, Path(path))
+            save_cache(self.model.runtime, self._ids, Path(path))
 
     @classmethod
     def load(cls, model: Model, path: str | os.PathLike[str]) -> Self:
@@ -123,7 +124,8 @@ class Conversation:
         chat = cls(model, saved.messages, reverse_prompts=saved.reverse_prompts, **saved.settings)
         if saved.context == model.context and saved.forgotten in _turn_starts(chat.messages):
             chat.forgotten = saved.forgotten
-        chat._ids = restore_cache(model, Path(path))
+        chat._ids = restore_cache(model.runtime, Path(path))
+        chat._tokens = len(chat._ids)
         return chat
 
     def _last_turn(self) -> int:
@@ -161,13 +163,16 @@ class Conversation:
             if result.finish_reason != "cancelled" or reply.content:
                 self.messages, self.forgotten, self._retries = [*messages, reply], first, retries
                 self._ids = result.prompt_ids + result.output_ids
+                self._tokens = len(self._ids)
+                if not self.model.engine.model.layout.rewinds:  # the next turn may lay the reply out differently
+                    self._ids = result.prompt_ids[:-1]
             self.last = result
 
     def _first_kept(self, messages: list[Message], settings: Mapping[str, Any]) -> int:
         """Where the prompt must start so that a reply has room. The latest turn always stays."""
 
         def length(start: int) -> int:
-            return len(encode_prompt(self.model, self._prompt(messages[start:]), settings))
+            return len(encode_prompt(self.model.runtime, self._prompt(messages[start:]), settings))
 
         context = self.model.context
         room = min(

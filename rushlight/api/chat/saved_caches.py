@@ -1,7 +1,7 @@
-"""A chat's attention cache on disk, so that a long chat resumes without being read again.
+"""A chat's state on disk, so that a long chat resumes without being prefilled again.
 
-The file is: magic, identity (32 bytes), the number of ids (u32), the ids (i32), the pages, a CRC-32 of it all.
-It only ever saves time: one that is missing, stale or damaged is ignored.
+The file is: magic, identity (32 bytes), the number of ids (u32), the ids (i32), what `State.save` gives, and a CRC-32
+of it all. It only ever saves time: one that is missing, stale or damaged is ignored.
 """
 
 import hashlib
@@ -10,21 +10,16 @@ import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rushlight.api.chat.saved_chats import private_folder
-from rushlight.core.cache import PAGE_SLOTS
+from rushlight.api.runtime import Runtime
 from rushlight.core.engine.prefix_cache import Prefix
-from rushlight.core.machine import require_memory
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, remove_leftovers, replacing
 
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
-
-MAGIC = b"rushlight-cache1"
+MAGIC = b"rushlight-cache2"
 HEADER = struct.Struct("<16s32sI")
 CHECKSUM = struct.Struct("<I")
 FOLDER_BYTES = 4 << 30  # for all chats together; those least recently saved go first
@@ -34,62 +29,59 @@ def cache_path(chat: Path) -> Path:
     return cache_folder() / "chats" / f"{hashlib.sha256(os.fsencode(chat.resolve())).hexdigest()[:32]}.cache"
 
 
-def save_cache(model: "Model", ids: Sequence[int], chat: Path) -> None:
-    """Stores as much of `ids` as the engine has read."""
-    known, cache = model.engine.cached(ids)
-    if not known or cache.nbytes > FOLDER_BYTES:
+def save_cache(runtime: Runtime, ids: Sequence[int], chat: Path) -> None:
+    """Stores as much of `ids` as the engine can resume from."""
+    known, state = runtime.engine.cached(ids)
+    if not len(known) or (size := sum(state.memory().values())) > FOLDER_BYTES:
         return
     path, checksum = cache_path(chat), 0
     remove_leftovers(path)
-    _make_room(private_folder(path.parent), cache.nbytes, path)
+    _make_room(private_folder(path.parent), size, path)
     with replacing(path, private=True) as file:
-        head = HEADER.pack(MAGIC, _identity(model), len(known)) + np.array(known, "<i4").tobytes()
-        for block in (memoryview(head), *(page.data for page in cache.pages)):
+        head = HEADER.pack(MAGIC, _identity(runtime), len(known)) + np.array(known, "<i4").tobytes()
+        for block in (memoryview(head), *state.save()):
             file.write(block)
             checksum = zlib.crc32(block, checksum)
         file.write(CHECKSUM.pack(checksum))
 
 
-def restore_cache(model: "Model", chat: Path) -> list[int]:
+def restore_cache(runtime: Runtime, chat: Path) -> list[int]:
     """Offers the stored cache to the engine, and gives the ids that it holds."""
     try:
-        prefix = _read(model, cache_path(chat))
+        prefix = _read(runtime, cache_path(chat))
     except (OSError, ValueError, struct.error, RushlightError) as error:
         log.info("no cache for %s: %s", chat, error)
         return []
-    model.engine.remember(prefix)
-    return list(prefix.ids)
+    runtime.engine.remember(prefix)
+    return list(prefix.keys.tolist())
 
 
-def _read(model: "Model", path: Path) -> Prefix:
-    transformer = model.engine.model
+def _read(runtime: Runtime, path: Path) -> Prefix:
+    checksum = 0
+
+    def read_into(block: memoryview) -> None:
+        nonlocal checksum
+        if file.readinto(block) != block.nbytes:
+            raise ValueError("it is cut short")
+        checksum = zlib.crc32(block, checksum)
+
     with path.open("rb") as file:
-        head = file.read(HEADER.size)
+        read_into(head := memoryview(bytearray(HEADER.size)))
         magic, identity, count = HEADER.unpack(head)
-        if (magic, identity) != (MAGIC, _identity(model)) or count > model.context:
+        if (magic, identity) != (MAGIC, _identity(runtime)) or count > runtime.context:
             raise ValueError("it was made for another model or backend")
-        slots, cache = transformer.prefix_slots + count, transformer.ops.new_cache(transformer.cache_shape)
-        size = -(-slots // PAGE_SLOTS) * cache.new_page().nbytes
-        if os.fstat(file.fileno()).st_size != HEADER.size + 4 * count + size + CHECKSUM.size:
-            raise ValueError("it has the wrong size")
-        require_memory(size, "it")
-        ids = file.read(4 * count)
-        checksum = zlib.crc32(head + ids)
-        cache.reserve(slots)
-        for page in cache.pages:
-            file.readinto(page.data)
-            checksum = zlib.crc32(page.data, checksum)
-        if file.read() != CHECKSUM.pack(checksum):
+        read_into(ids := memoryview(bytearray(4 * count)))
+        state = runtime.engine.model.new_state().load(count, read_into)
+        if file.read(CHECKSUM.size + 1) != CHECKSUM.pack(checksum):
             raise ValueError("it is damaged")
-    cache.length = slots
-    return Prefix(np.frombuffer(ids, "<i4").tolist(), cache)
+    return Prefix(np.frombuffer(ids, "<i4").astype(np.int64), state)
 
 
-def _identity(model: "Model") -> bytes:
-    """All that the numbers in a page depend on, apart from the ids."""
-    transformer = model.engine.model
-    facts = model.file_stamps, model.origin.get("quantize"), model.config, transformer.cache_shape
-    return hashlib.sha256(repr((*facts, transformer.ops.fingerprint)).encode()).digest()
+def _identity(runtime: Runtime) -> bytes:
+    """All that the numbers in a state depend on, apart from the ids."""
+    model = runtime.engine.model
+    facts = runtime.file_stamps, runtime.origin.get("quantize"), model.spec, model.layout, model.ops.fingerprint
+    return hashlib.sha256(repr(facts).encode()).digest()
 
 
 def _make_room(folder: Path, needed: int, replaced: Path) -> None:

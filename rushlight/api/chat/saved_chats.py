@@ -12,8 +12,9 @@ from typing import Annotated, Any
 import platformdirs
 from pydantic import Field
 
-from rushlight.api.generation.settings import Origin, checked
+from rushlight.api.generation.settings import checked
 from rushlight.api.messages import Messages, message_data
+from rushlight.api.runtime import Origin
 from rushlight.api.validation import parse_json, validate
 from rushlight.errors import RushlightError
 from rushlight.files import read_text, remove_leftovers, replacing

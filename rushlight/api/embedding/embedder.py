@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from gguf import PoolingType
@@ -11,15 +11,13 @@ from pydantic import ConfigDict, Field, StrictInt, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from rushlight.api.generation.prompt import check_text
+from rushlight.api.runtime import Runtime
 from rushlight.api.validation import parse_json, validate
 from rushlight.core.engine.prefix_cache import shared_length
 from rushlight.core.tasks.embedding import Normalization, Pooling, Text, normalized
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
-
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
 
 POOLINGS: dict[int, Pooling] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "last"}
 
@@ -76,11 +74,11 @@ class Framed(NamedTuple):
 class Embedder:
     """A model and one choice of settings, which are checked when it is made."""
 
-    def __init__(self, model: "Model", settings: Mapping[str, Any]) -> None:
+    def __init__(self, runtime: Runtime, settings: Mapping[str, Any]) -> None:
         given = {name: value for name, value in validate(EmbedSettings, settings).items() if value is not None}
-        header, hidden = model_header(model), model.config.hidden
-        self.model = model
-        self.pooling: Pooling = given.get("pooling") or _own_pooling(model)
+        header, hidden = model_header(runtime), runtime.spec.hidden
+        self.runtime = runtime
+        self.pooling: Pooling = given.get("pooling") or _own_pooling(runtime)
         own_norm = "l2" if header.flag("rushlight.embedding.normalize", True) else "none"
         self.normalization: Normalization = given.get("normalize", own_norm)
         self.dimensions: int = given.get("dimensions", hidden)
@@ -88,22 +86,22 @@ class Embedder:
             raise RushlightError(f"dimensions is {self.dimensions}, but this model's vectors have {hidden}")
         self.prefix = check_text(_prefix(header, given))
         self.lowercase = header.flag("rushlight.embedding.lowercase", False)
-        self.limit = token_limit(model, given.get("max_tokens"))
+        self.limit = token_limit(runtime, given.get("max_tokens"))
         self.truncate, self.keep = given.get("truncate", False), given.get("keep", "start")
         if "keep" in given and not self.truncate:
             raise RushlightError("keep says which part of a text to keep when it is cut, so it needs truncate")
 
     def __call__(self, inputs: Iterable[Input]) -> Iterator[Embedding]:
-        for framed, pooled in pool_each(self.model, map(self._frame, inputs), self.pooling):
+        for framed, pooled in pool_each(self.runtime, map(self._frame, inputs), self.pooling):
             vector = normalized(pooled[..., : self.dimensions], self.normalization)
             yield Embedding(vector, len(framed.text.ids), framed.cut_tokens)
 
     def _encode(self, text: str) -> list[int]:
-        return self.model.tokenizer.encode(check_text(text.lower() if self.lowercase else text))
+        return self.runtime.tokenizer.encode(check_text(text.lower() if self.lowercase else text))
 
     def _frame(self, given: Input) -> Framed:
         """A text gets the prefix and the special tokens, which are never cut. Ids are taken as they are."""
-        tokenizer = self.model.tokenizer
+        tokenizer = self.runtime.tokenizer
         if isinstance(given, str):
             before, ids, after = [*tokenizer.prefix_ids], self._encode(self.prefix + given), [*tokenizer.suffix_ids]
         else:
@@ -125,15 +123,15 @@ class Embedder:
         if not isinstance(given, list | tuple) or not given:
             raise RushlightError(f"an input is a text or a list of ids, not {reprlib.repr(given)}")
         ids: list[int] = validate(list[StrictInt], given, "ids")
-        self.model.engine.model.check(ids)
+        self.runtime.engine.model.check(ids)
         return ids
 
 
-def pool_each(model: "Model", inputs: Iterator[Framed], pooling: Pooling) -> Iterator[tuple[Framed, Floats]]:
+def pool_each(runtime: Runtime, inputs: Iterator[Framed], pooling: Pooling) -> Iterator[tuple[Framed, Floats]]:
     """Each input with its pooled state. The model is free for others between two passes."""
-    for batch in in_batches(inputs, model.pooler.fits, lambda framed: len(framed.text.ids)):
-        with model.engine.exclusive():
-            states = model.pooler([framed.text for framed in batch], pooling)
+    for batch in in_batches(inputs, runtime.pooler.fits, lambda framed: len(framed.text.ids)):
+        with runtime.engine.exclusive():
+            states = runtime.pooler([framed.text for framed in batch], pooling)
         for framed, state in zip(batch, states, strict=True):
             if not np.isfinite(state).all():
                 raise RushlightError("the model gave a NaN or an infinity for this text; its weights may be damaged")
@@ -171,9 +169,8 @@ def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iter
     return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors, np.float32).reshape(-1, width)
 
 
-def numbered(results: Iterator[T], noun: str) -> Iterator[T]:
-    """The same results. An error says at which index, counting from 0, it came."""
-    index = 0
+def numbered(results: Iterator[T], noun: str, index: int = 0) -> Iterator[T]:
+    """The same results. An error says at which index, counting from the given one, it came."""
     try:
         for result in results:
             yield result
@@ -186,26 +183,28 @@ def too_long(what: str, length: int, limit: int) -> RushlightError:
     return RushlightError(f"{what} has {length} tokens, and the limit is {limit}; --truncate (truncate=True) cuts it")
 
 
-def model_header(model: "Model") -> Fields:
-    return Fields(model.checkpoint.metadata, "the model's header")
+def model_header(runtime: Runtime) -> Fields:
+    return Fields(runtime.checkpoint.metadata, "the model's header")
 
 
-def token_limit(model: "Model", wanted: int | None) -> int:
-    if wanted is not None and wanted > model.context:
-        raise RushlightError(f"max_tokens is {wanted}, but the model's context holds {model.context}")
-    return wanted or min(model.context, model_header(model).integer("rushlight.embedding.max_tokens", model.context))
+def token_limit(runtime: Runtime, wanted: int | None) -> int:
+    if wanted is not None and wanted > runtime.context:
+        raise RushlightError(f"max_tokens is {wanted}, but the model's context holds {runtime.context}")
+    return wanted or min(
+        runtime.context, model_header(runtime).integer("rushlight.embedding.max_tokens", runtime.context)
+    )
 
 
-def is_reranker(model: "Model") -> bool:
-    return "cls.output.weight" in model.checkpoint.tensors
+def is_reranker(runtime: Runtime) -> bool:
+    return "cls.output.weight" in runtime.checkpoint.tensors
 
 
-def _own_pooling(model: "Model") -> Pooling:
-    if is_reranker(model):
-        raise RushlightError(f"{model.name} is a cross-encoder: it scores pairs of texts, so use it to rerank")
-    header = model_header(model)
+def _own_pooling(runtime: Runtime) -> Pooling:
+    if is_reranker(runtime):
+        raise RushlightError(f"{runtime.name} is a cross-encoder: it scores pairs of texts, so use it to rerank")
+    header = model_header(runtime)
     stated = header.integer(f"{header.text('general.architecture')}.pooling_type", 0, least=0)
-    return POOLINGS.get(stated, "mean" if model.config.mask == "full" else "last")
+    return POOLINGS.get(stated, "mean" if runtime.spec.kind == "encoder" else "last")
 
 
 def _prefix(header: Fields, given: Mapping[str, Any]) -> str:

@@ -2,33 +2,31 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rushlight.api.generation.settings import CONSTRAINTS
+from rushlight.api.runtime import Runtime
 from rushlight.core.sampling import Draw, Greedy, LogitBias, MinP, Penalties, Stage, Temperature, TopK, TopP
 from rushlight.errors import RushlightError
 from rushlight.tokenizers.protocol import Tokenizer
 
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
-
 COLDEST = 1e-30  # a lower temperature would be 0 as a float32
 
 
-def rules(model: "Model", settings: Mapping[str, Any]) -> list[Stage]:
+def rules(runtime: Runtime, settings: Mapping[str, Any]) -> list[Stage]:
     """The stages that come before any sampler: what may never be written, the biases, and the constraint."""
-    tokenizer = model.tokenizer
-    biases = {_token(model, name): bias for name, bias in settings.get("logit_bias", {}).items()}
-    biases |= dict.fromkeys(range(tokenizer.size, model.config.vocab_size), -math.inf)  # padding, which has no text
+    tokenizer = runtime.tokenizer
+    biases = {_token(runtime, name): bias for name, bias in settings.get("logit_bias", {}).items()}
+    biases |= dict.fromkeys(range(tokenizer.size, runtime.spec.vocab_size), -math.inf)  # padding, which has no text
     if settings.get("ignore_eos"):
         biases |= dict.fromkeys(tokenizer.end_ids, -math.inf)
     stages: list[Stage] = [LogitBias(biases)] if biases else []
     if kinds := [kind for kind in CONSTRAINTS if kind in settings]:
         if len(rivals := kinds + [name for name in ("ignore_eos", "thinking") if settings.get(name)]) > 1:
             raise RushlightError(f"{rivals[0]} and {rivals[1]} cannot be used together")
-        from rushlight.api.generation.constraints import Constraint
+        from rushlight.api.generation.constraints import Constraint, grammar_vocabulary
 
-        stages.append(Constraint(model.grammar_vocabulary, kinds[0], settings[kinds[0]]))
+        stages.append(Constraint(grammar_vocabulary(runtime), kinds[0], settings[kinds[0]]))
     return stages
 
 
@@ -58,11 +56,11 @@ def sampler(settings: Mapping[str, Any], seed: int) -> list[Stage]:
     return [*stages, *own, Greedy() if greedy else Draw(seed)]
 
 
-def _token(model: "Model", name: object) -> int:
+def _token(runtime: Runtime, name: object) -> int:
     """A key of `logit_bias`: an id, perhaps in digits as JSON has it, or the text of a single token."""
-    text, size = str(name), model.config.vocab_size
+    text, size = str(name), runtime.spec.vocab_size
     if not (text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20):
-        return _spelled(model.tokenizer, text)
+        return _spelled(runtime.tokenizer, text)
     if not 0 <= int(text) < size:
         raise RushlightError(f"logit_bias: token id {text} is outside the vocabulary of {size}")
     return int(text)

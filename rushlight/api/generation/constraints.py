@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import llguidance
 import numpy as np
 
+from rushlight.api.runtime import Runtime
 from rushlight.core.sampling import Candidates
 from rushlight.errors import RushlightError, log
 from rushlight.tokenizers.protocol import Tokenizer
@@ -54,11 +56,18 @@ class _Vocabulary:
             start += len(piece)
 
 
-def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> llguidance.LLTokenizer:
+_vocabularies: WeakKeyDictionary[Runtime, llguidance.LLTokenizer] = WeakKeyDictionary()
+
+
+def grammar_vocabulary(runtime: Runtime) -> llguidance.LLTokenizer:
+    """Made once for each model."""
+    tokenizer = runtime.tokenizer
     if not tokenizer.end_ids:
         raise RushlightError("constrained output needs an end-of-text token, and this model has none")
-    wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, size))
-    return llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
+    if runtime not in _vocabularies:
+        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, runtime.spec.vocab_size))
+        _vocabularies[runtime] = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
+    return _vocabularies[runtime]
 
 
 class Constraint:

@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rushlight.api.generation.settings import CONSTRAINTS
 from rushlight.api.messages import parse_messages
+from rushlight.api.runtime import Runtime
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
 from rushlight.prompts.messages import Message
 from rushlight.tokenizers.protocol import Tokenizer
-
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
 
 LONGEST_TEXT = 4_000_000  # characters
 
@@ -26,30 +24,31 @@ Prompt = Part | Sequence[Part] | Sequence[Message | Mapping[str, Any]]
 @dataclass(frozen=True)
 class Encoded:
     parts: list[list[int] | Floats]
-    is_chat: bool = False  # made by the chat template, so that the output is the assistant's turn
+    messages: list[Message] | None = None  # if the chat template made it, so that the output is the assistant's turn
     truncated: int = 0
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
 
-def encode_prompt(model: "Model", prompt: Prompt, settings: Mapping[str, Any]) -> Encoded:
+def encode_prompt(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any]) -> Encoded:
     wants_chat = "system" in settings or "tools" in settings
-    if isinstance(prompt, str) and not settings.get("raw") and (wants_chat or model.template):
+    if isinstance(prompt, str) and not settings.get("raw") and (wants_chat or runtime.template):
         prompt = [Message("user", prompt)]
     parts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     if any(isinstance(part, Message | Mapping) for part in parts):
         if settings.get("raw") or settings.get("controls"):
             raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")
-        return Encoded([render(model, parse_messages(parts), settings)], is_chat=True)
+        messages = parse_messages(parts)
+        return Encoded([render(runtime, messages, settings)], messages)
     if wants_chat:
         raise RushlightError("a raw prompt has no place for a system message or tools")
-    return Encoded(_encode_parts(model, parts, settings.get("controls", False)))
+    return Encoded(_encode_parts(runtime, parts, settings.get("controls", False)))
 
 
-def render(model: "Model", messages: Sequence[Message], settings: Mapping[str, Any]) -> list[int]:
-    if model.template is None:
-        raise RushlightError(f"{model.name} has no chat template: use raw text, or name a template")
+def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str, Any]) -> list[int]:
+    if runtime.template is None:
+        raise RushlightError(f"{runtime.name} has no chat template: use raw text, or name a template")
     if "system" in settings:
         if messages and messages[0].role == "system":
             raise RushlightError("a system message is given twice: as a setting and as the first message")
@@ -57,7 +56,7 @@ def render(model: "Model", messages: Sequence[Message], settings: Mapping[str, A
     check_text("".join(message.content + message.thinking for message in messages))
     # A constraint binds from the first token, which must then belong to the answer.
     thinking = False if settings.keys() & CONSTRAINTS else settings.get("thinking")
-    return model.template.render(messages, tools=settings.get("tools") or None, thinking=thinking)
+    return runtime.template.render(messages, tools=settings.get("tools") or None, thinking=thinking)
 
 
 def check_text(text: str) -> str:
@@ -78,14 +77,14 @@ def encode_text(tokenizer: Tokenizer, text: str, *, prefix: bool, suffix: bool, 
     return [*ids, *tokenizer.suffix_ids] if suffix else ids
 
 
-def _encode_parts(model: "Model", parts: Sequence[Any], controls: bool) -> list[list[int] | Floats]:
+def _encode_parts(runtime: Runtime, parts: Sequence[Any], controls: bool) -> list[list[int] | Floats]:
     """Text at either end brings the ids that the model expects there. Ids and rows are taken as they are."""
     runs: list[list[int] | Floats] = []
     for index, part in enumerate(parts):
         run: list[int] | Floats
         if isinstance(part, str):
             run = encode_text(
-                model.tokenizer, part, prefix=index == 0, suffix=index == len(parts) - 1, controls=controls
+                runtime.tokenizer, part, prefix=index == 0, suffix=index == len(parts) - 1, controls=controls
             )
         else:
             run = _ids_or_rows(part)
@@ -109,9 +108,9 @@ def _ids_or_rows(part: object) -> list[int] | Floats:
         return np.array(array, np.float32, ndmin=1)
 
 
-def fit(model: "Model", prompt: Encoded, settings: Mapping[str, Any]) -> Encoded:
+def fit(runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> Encoded:
     """The prompt cut down to its leading control ids and its tail, if it is too long and the caller allows that."""
-    context, wanted = model.context, settings.get("max_tokens", -1)
+    context, wanted = runtime.context, settings.get("max_tokens", -1)
     limit = settings.get("max_prompt_tokens", len(prompt))
     if settings.get("truncate"):
         limit = min(limit, context - reply_room(context, wanted))
@@ -121,7 +120,7 @@ def fit(model: "Model", prompt: Encoded, settings: Mapping[str, Any]) -> Encoded
         raise RushlightError(
             f"the prompt has {len(prompt)} tokens, and one with embedding rows cannot be cut to {limit}"
         )
-    prefix = model.tokenizer.prefix_ids
+    prefix = runtime.tokenizer.prefix_ids
     lead = len(prefix) if tuple(ids[: len(prefix)]) == prefix and len(prefix) < limit else 0
     log.warning("the prompt has %d tokens: the earliest %d were cut, which leaves %d", len(ids), excess, limit)
     return replace(prompt, parts=[ids[:lead] + ids[lead + excess :]], truncated=excess)

@@ -31,7 +31,7 @@ class Chunk:
 @dataclass(frozen=True)
 class Timings:
     prompt_tokens: int
-    cached_tokens: int  # of the prompt: found in the cache, and so not read
+    cached_tokens: int  # of the prompt: found in the prefix cache, and so not prefilled
     prompt_seconds: float
     prompt_tokens_per_s: float
     output_tokens: int
@@ -42,7 +42,7 @@ class Timings:
 
     def __str__(self) -> str:
         cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
-        guessed = f" ({self.accepted_tokens} of {self.drafted_tokens} guesses right)" if self.drafted_tokens else ""
+        guessed = f" ({self.accepted_tokens} of {self.drafted_tokens} drafts accepted)" if self.drafted_tokens else ""
         return (
             f"prompt: {self.prompt_tokens} tokens{cached} in {self.prompt_seconds:.2f} s, "
             f"{self.prompt_tokens_per_s:.1f} tokens/s\n"

@@ -78,17 +78,6 @@ class Settings(TypedDict, total=False):
     sampler: Sequence[Callable[..., Any]] | None
 
 
-@with_config(ConfigDict(extra="forbid"))
-class Origin(TypedDict, total=False):
-    """The arguments of `load` that bear on what a model says."""
-
-    model: str
-    context: int
-    lora: str
-    quantize: str
-    template: str
-
-
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are set, each converted to its type and within its range."""
     return {name: value for name, value in validate(Settings, settings).items() if value is not None}

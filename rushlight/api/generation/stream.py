@@ -4,20 +4,19 @@ import secrets
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from rushlight.api.generation import chains
-from rushlight.api.generation.prompt import Encoded
+from rushlight.api.generation.checkpoints import chat_checkpoints
+from rushlight.api.generation.prompt import Encoded, Prompt, encode_prompt, fit, render
 from rushlight.api.generation.results import Chunk, Completion, FinishReason, Logprob, Timings
-from rushlight.api.generation.settings import CONSTRAINTS
+from rushlight.api.generation.settings import CONSTRAINTS, with_defaults
 from rushlight.api.generation.transcript import ExactText, PlainReader, Transcript
+from rushlight.api.runtime import Runtime
 from rushlight.core.engine.job import NO_ID, Job, Logprobs
 from rushlight.core.sampling import Stage
 from rushlight.errors import RushlightError
 from rushlight.prompts import Message, Reader
-
-if TYPE_CHECKING:
-    from rushlight.api.model import Model
 
 
 class Stream:
@@ -26,11 +25,12 @@ class Stream:
     The work is done by the threads that read. A stream that is dropped, or left as a context manager, is cancelled.
     """
 
-    def __init__(self, model: "Model", prompt: Encoded, settings: Mapping[str, Any], paced: bool = False) -> None:
-        self._engine, self._tokenizer, self._truncated = model.engine, model.tokenizer, prompt.truncated
+    def __init__(self, runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any], paced: bool = False) -> None:
+        self._engine, self._tokenizer, self._truncated = runtime.engine, runtime.tokenizer, prompt.truncated
+        self._context = runtime.context
         seed = settings.get("seed", -1)
         self.seed: int = secrets.randbits(32) if seed == -1 else seed
-        self._rules = chains.rules(model, settings)
+        self._rules = chains.rules(runtime, settings)
         stops, limit = settings.get("stop", ()), settings.get("max_tokens", -1)
         self._controls: dict[int, str] = {
             token: stop for stop in stops if (token := self._tokenizer.control_id(stop)) is not None
@@ -43,9 +43,10 @@ class Stream:
             top_logprobs=settings.get("logprobs"),
             score_prompt=settings.get("prompt_logprobs", False),
             paced=paced,
+            checkpoints=_checkpoints(runtime, prompt, settings),
         )
         self.prompt_ids: list[int] = list(job.ids)
-        self._transcript = Transcript(self._reader(model, prompt, settings), stops)
+        self._transcript = Transcript(self._reader(runtime, prompt, settings), stops)
         self._delivered = 0
         job.on_token = self._transcript.hear
         weakref.finalize(self, job.cancel)
@@ -99,24 +100,24 @@ class Stream:
     def timings(self) -> Timings:
         """So far."""
         job, written = self._job, self._job.output_length
-        reading = job.prompt_read_at - job.started_at if job.prompt_read_at and job.started_at else 0.0
-        writing = job.last_token_at - job.prompt_read_at if job.last_token_at and job.prompt_read_at else 0.0
+        prefill = job.prefilled_at - job.started_at if job.prefilled_at and job.started_at else 0.0
+        decode = job.last_token_at - job.prefilled_at if job.last_token_at and job.prefilled_at else 0.0
         steps = max(0, written + (job.stop_id is not None) - 1)  # the first token comes with the prompt's pass
         return Timings(
             prompt_tokens=job.prompt_length,
             cached_tokens=job.reused_tokens,
-            prompt_seconds=reading,
-            prompt_tokens_per_s=(job.prompt_length - job.reused_tokens) / reading if reading else 0.0,
+            prompt_seconds=prefill,
+            prompt_tokens_per_s=(job.prompt_length - job.reused_tokens) / prefill if prefill else 0.0,
             output_tokens=written,
-            output_seconds=writing,
-            output_tokens_per_s=steps / writing if writing else 0.0,
+            output_seconds=decode,
+            output_tokens_per_s=steps / decode if decode else 0.0,
             drafted_tokens=job.drafted_tokens,
             accepted_tokens=job.accepted_tokens,
         )
 
     @property
     def prompt_logprobs(self) -> list[Logprob] | None:
-        """Waits until the prompt has been read."""
+        """Waits until the prefill is done."""
         if not self._job.score_prompt:
             return None
         self._engine.advance(self._job, max(1, self._job.wanted))
@@ -124,12 +125,12 @@ class Stream:
 
     def result(self) -> Completion:
         job = self._job
-        self._engine.advance(job, self._engine.model.config.context + 1)
+        self._engine.advance(job, self._context + 1)
         message = self._close()
         output_ids = [chunk.id for chunk in self._transcript.chunks if chunk.id is not None]
         logprobs = [self._logprob(entry) for entry in job.logprobs[: len(output_ids)]]
-        reason: FinishReason = "cancelled" if job.ending == "cancelled" else "stop"
-        if job.ending == "length" and not self._transcript.stops.found:
+        reason: FinishReason = "cancelled" if job.finish_reason == "cancelled" else "stop"
+        if job.finish_reason == "length" and not self._transcript.stops.found:
             reason = "length"
         control = None if job.stop_id is None else self._controls.get(job.stop_id)
         return Completion(
@@ -145,12 +146,12 @@ class Stream:
             prompt_logprobs=self.prompt_logprobs,
         )
 
-    def _reader(self, model: "Model", prompt: Encoded, settings: Mapping[str, Any]) -> Reader:
+    def _reader(self, runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> Reader:
         tokenizer, tools = self._tokenizer, settings.get("tools") or None
         if settings.keys() & CONSTRAINTS and not tools:
             return PlainReader(ExactText(tokenizer), tokenizer.end_ids)
-        if prompt.is_chat and model.template:
-            return model.template.reader(self.prompt_ids, tools=tools)
+        if prompt.messages is not None and runtime.template:
+            return runtime.template.reader(self.prompt_ids, tools=tools)
         return PlainReader(tokenizer.stream([token for token in self.prompt_ids if token != NO_ID]), tokenizer.end_ids)
 
     def _close(self) -> Message:
@@ -165,3 +166,14 @@ class Stream:
         if token >= self._tokenizer.size:
             return ""
         return self._tokenizer.token_bytes(token).decode(errors="replace") or self._tokenizer.piece(token)
+
+
+def start_stream(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any], paced: bool = False) -> Stream:
+    full = with_defaults(settings, runtime.checkpoint.metadata)
+    return Stream(runtime, fit(runtime, encode_prompt(runtime, prompt, full), full), full, paced)
+
+
+def _checkpoints(runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> set[int] | None:
+    if prompt.messages is None or prompt.truncated or runtime.engine.model.layout.rewinds:
+        return None
+    return chat_checkpoints(list(prompt.parts[0]), prompt.messages, lambda variant: render(runtime, variant, settings))

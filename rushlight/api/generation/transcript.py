@@ -52,9 +52,9 @@ class Transcript:
         self.message: Message | None = None  # set once it is closed
         self.lock = threading.Lock()  # a cancelled job may be closed while its last step is still running
 
-    def hear(self, token: int) -> bool:
+    def hear(self, token: int, place: int) -> bool:
         with self.lock:
-            if self.message is None:
+            if self.message is None and place == len(self.chunks):
                 text, thinking = self.reader.push(token)
                 self.chunks.append(Chunk(self.stops.push(text), thinking, token))
             return bool(self.stops.found)

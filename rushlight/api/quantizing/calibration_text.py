@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rushlight.core.config import Config
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant.layerwise import Sample
 from rushlight.errors import RushlightError, log
 from rushlight.files import text_pieces
@@ -48,12 +48,16 @@ def read_calibration_text(path: Path, encoding: str | None) -> str:
     return text
 
 
-def default_windows(config: Config) -> int:
-    widest = max(2 * config.ffn, 3 * config.hidden)
-    return max(8, min(MOST_WINDOWS, STREAM_BYTES // (2 * WINDOW * widest * 4)))
+def widest_row(spec: ModelSpec) -> int:
+    """The most floats that a step makes of one token. An MoE layer has a row for each of the token's experts."""
+    return max(2 * spec.ffn, 3 * spec.hidden, spec.experts_used * max(2 * spec.ffn, spec.hidden))
 
 
-def samples_from(text: str, tokenizer: Tokenizer, config: Config, windows: int) -> Samples:
+def default_windows(spec: ModelSpec) -> int:
+    return max(8, min(MOST_WINDOWS, STREAM_BYTES // (2 * WINDOW * widest_row(spec) * 4)))
+
+
+def samples_from(text: str, tokenizer: Tokenizer, spec: ModelSpec, windows: int) -> Samples:
     """Windows are spread evenly over the text, but for its last eighth, which is held out."""
     step = max(EXCERPT_CHARACTERS, len(text) // EXCERPTS)
     excerpts = (text[start : start + EXCERPT_CHARACTERS] for start in range(0, len(text), step))
@@ -61,16 +65,16 @@ def samples_from(text: str, tokenizer: Tokenizer, config: Config, windows: int) 
     if len(ids) < LEAST_TOKENS:
         raise RushlightError(f"the calibration text has {len(ids)} tokens, and needs at least {LEAST_TOKENS}")
     learning, held_out = ids[: len(ids) * 7 // 8], ids[len(ids) * 7 // 8 :]
-    if len(learning) < 4 * config.ffn:
+    if len(learning) < 4 * spec.ffn:
         log.warning("the calibration text has only %d tokens; %d or more would do better", len(ids), windows * WINDOW)
-    prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids if config.mask != "causal" else ())
+    prefix, suffix = list(tokenizer.prefix_ids), list(tokenizer.suffix_ids if spec.kind != "decoder" else ())
 
     def sample(source: list[int], count: int, length: int) -> Sample:
-        room = min(max(2, min(length, config.context) - len(prefix) - len(suffix)), len(source))
+        room = min(max(2, min(length, spec.context) - len(prefix) - len(suffix)), len(source))
         starts = np.linspace(0, len(source) - room, min(count, len(source) // room), dtype=int).tolist()
-        cut = room // 4 if config.mask == "prompt" else room  # such a model's suffix ends its prompt
+        cut = room // 4 if spec.kind == "prefix_lm" else room  # such a model's suffix ends its prompt
         framed = [prefix + source[at : at + cut] + suffix + source[at + cut : at + room] for at in starts]
-        return Sample(framed, len(prefix) + cut + len(suffix) if config.mask == "prompt" else 0)
+        return Sample(framed, len(prefix) + cut + len(suffix) if spec.kind == "prefix_lm" else 0)
 
     return Samples(
         sample(learning, windows, WINDOW),

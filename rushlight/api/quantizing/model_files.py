@@ -9,9 +9,9 @@ from pathlib import Path
 
 import gguf
 
-from rushlight.core.config import Config
 from rushlight.core.formats.chatglm_bin_writer import bin_contents
 from rushlight.core.formats.gguf_writer import gguf_contents
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant.presets import SHORT_NAMES, TABLE
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Tensor
@@ -23,10 +23,10 @@ Contents = list[bytes | Tensor]
 Format = Callable[[Mapping[str, Tensor]], Contents]
 
 
-def gguf_format(source: Checkpoint, config: Config, preset: str | None) -> Format:
+def gguf_format(source: Checkpoint, spec: ModelSpec, preset: str | None) -> Format:
     """With no preset, the file is labelled by the type that takes most of it."""
     kept = {key: value for key, value in source.metadata.items() if not key.startswith(("tokenizer.", "quantize."))}
-    vocabulary = gguf_vocabulary(source.metadata, config.vocab_size)
+    vocabulary = gguf_vocabulary(source.metadata, spec.vocab_size)
 
     def contents(tensors: Mapping[str, Tensor]) -> Contents:
         sizes = sum((Counter({tensor.type.name: tensor.nbytes}) for tensor in tensors.values()), Counter[str]())
@@ -38,11 +38,11 @@ def gguf_format(source: Checkpoint, config: Config, preset: str | None) -> Forma
     return contents
 
 
-def bin_format(source: Checkpoint, config: Config) -> Format:
+def bin_format(source: Checkpoint, spec: ModelSpec) -> Format:
     blob, ids = tokenizer_blob(source.metadata), dict(load_tokenizer(source.metadata).named_ids)
     if end_ids := source.metadata.get("tokenizer.rushlight.end_ids"):
         ids["eos"] = end_ids[0]
-    return lambda tensors: bin_contents(replace(source, tensors=dict(tensors)), config, tensors[TABLE].type, blob, ids)
+    return lambda tensors: bin_contents(replace(source, tensors=dict(tensors)), spec, tensors[TABLE].type, blob, ids)
 
 
 def size_of(contents: Contents) -> int:

@@ -17,15 +17,16 @@ from rushlight.api.quantizing.calibration_text import (
     default_windows,
     read_calibration_text,
     samples_from,
+    widest_row,
 )
 from rushlight.core.backends import open_backend
-from rushlight.core.config import Config
 from rushlight.core.formats import open_checkpoint
 from rushlight.core.formats.adapters import merged
 from rushlight.core.formats.chatglm_bin_writer import bin_type_id
 from rushlight.core.formats.imatrix import read_imatrix
 from rushlight.core.machine import require_memory
 from rushlight.core.models.families import configure
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant import budget, warn_of_second_rounding
 from rushlight.core.quant.calibrate import Encoder, Progress, calibrated
 from rushlight.core.quant.encode import converted
@@ -79,18 +80,18 @@ def quantize(
 
     opened = open_model(model, lora)
     model_files.check_destination(path, opened.files, force or dry_run)
-    config, source = configure(opened), merged(opened)
-    job = _Job(source, config, path, workers, progress)
+    spec, source = configure(opened), merged(opened)
+    job = _Job(source, spec, path, workers, progress)
     if as_bin:
-        bin_type_id(source, config, main_type(str(preset)))
-    layout = model_files.bin_format(source, config) if as_bin else model_files.gguf_format(source, config, preset)
+        bin_type_id(source, spec, main_type(str(preset)))
+    layout = model_files.bin_format(source, spec) if as_bin else model_files.gguf_format(source, spec, preset)
     importance = {} if imatrix is None else read_imatrix(Path(imatrix), source.tensors)
     warn_of_second_rounding(opened)
     samples = None
     if calibrate is not None or size is not None:
         samples = job.read_samples(calibrate, encoding, chunks)
 
-    plan = plan_for(source.tensors, config, preset or "F16", pure=pure or as_bin)
+    plan = plan_for(source.tensors, spec, preset or "F16", pure=pure or as_bin)
     needed = model_files.size_of(layout(job.rounded(plan, {})))
     if not dry_run:  # calibrated tensors are on the disk twice for a while
         model_files.make_room(path, min(needed, limit or needed) * (2 if samples else 1))
@@ -110,8 +111,8 @@ def quantize(
     if samples:
         progress("judging on held-out text", 0, 1)
         judge = job.layerwise(samples.held_out)
-        damage = judge.damage(source.tensors, written)
-        return replace(report, kl=damage) if judge.predicts else replace(report, cosine_distance=damage)
+        divergence = judge.divergence(source.tensors, written)
+        return replace(report, kl=divergence) if spec.predicts else replace(report, cosine_distance=divergence)
     return report
 
 
@@ -123,8 +124,8 @@ def parse_size(size: int | str) -> int:
 
 
 class _Job:
-    def __init__(self, source: Checkpoint, config: Config, path: Path, workers: Workers, progress: Progress) -> None:
-        self.source, self.config, self.path, self.workers, self.progress = source, config, path, workers, progress
+    def __init__(self, source: Checkpoint, spec: ModelSpec, path: Path, workers: Workers, progress: Progress) -> None:
+        self.source, self.spec, self.path, self.workers, self.progress = source, spec, path, workers, progress
 
     def rounded(self, plan: Plan, importance: Mapping[str, Floats]) -> dict[str, Tensor]:
         """Each weight on its own, when it is read. With an importance matrix, what it lacks is searched too."""
@@ -142,14 +143,14 @@ class _Job:
         if "prefix_kv.weight" in self.source.tensors:
             log.warning("the P-Tuning prefix is carried into the file, but the calibration runs without it")
         text = builtin_text() if path is None else read_calibration_text(Path(path), encoding)
-        config, tokenizer = self.config, load_tokenizer(self.source.metadata)
-        samples = samples_from(text, tokenizer, config, chunks or default_windows(config))
+        spec, tokenizer = self.spec, load_tokenizer(self.source.metadata)
+        samples = samples_from(text, tokenizer, spec, chunks or default_windows(spec))
         tokens = sum(map(len, samples.learning.windows))
-        require_memory(8 * tokens * (4 * config.ffn + 6 * config.hidden), f"calibrating on {tokens:,} tokens")
+        require_memory(8 * tokens * (2 * widest_row(spec) + 4 * spec.hidden), f"calibrating on {tokens:,} tokens")
         return samples
 
     def layerwise(self, sample: Sample) -> Layerwise:
-        return Layerwise(open_backend("native", self.workers.threads), self.config, self.source.tensors, sample)
+        return Layerwise(open_backend("native", self.workers.threads), self.spec, sample)
 
     @contextmanager
     def encoder(self) -> Iterator[Encoder]:
@@ -165,6 +166,8 @@ class _Job:
         if limit < (least := fixed + budget.least_bytes(tensors)):
             raise RushlightError(f"the smallest file for this model is {-(-least // 10**4) / 100:,.2f}MB")
         with self.encoder() as encoder:
-            damages = budget.measured_damages(self.layerwise(samples.trial), self.layerwise(samples.probing), encoder)
-        chosen = budget.best_types(tensors, damages, limit - fixed)
+            divergences = budget.measured_divergences(
+                self.layerwise(samples.trial), self.layerwise(samples.probing), encoder
+            )
+        chosen = budget.best_types(tensors, divergences, limit - fixed)
         return Plan({name: tensor.type for name, tensor in tensors.items()} | chosen)

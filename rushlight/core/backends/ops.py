@@ -1,59 +1,88 @@
 """The operations that a backend provides. The forward pass is written against these and nothing else.
 
-A backend owns its weights, cache pages and scratch memory, so `Rows`, `Matrix` and `Vector` are opaque. `Rows`
-stands for one row of floats per token of a batch. Operations on rows may be called only inside a function given to
-`Ops.compile`, because a backend may record them once and replay them for every later batch.
+A backend owns its weights, states and scratch memory, so `Rows`, `Matrix`, `Vector`, `Routes` and `Handle` are opaque.
+`Rows` stands for one row of floats per token of a batch. Operations on rows may be called only inside a function given
+to `Ops.compile`, because a backend may record them once and replay them for every later batch.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
-from rushlight.core.cache import Cache, CacheShape
-from rushlight.core.config import Activation
+from rushlight.core.backends.formula import Formula
+from rushlight.core.backends.state import KVRef, RecurrentRef, State, StateLayout
 from rushlight.core.sampling import Candidates, Stage
 from rushlight.core.tensors.tensor import Floats, Tensor
 
 Rows: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
+Routes: TypeAlias = Any  # each row's experts, and their routing weights
+Handle: TypeAlias = Any  # a program's result, where the backend left it; `handle[i]` is a handle to row i
 
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's consecutive rows in a batch. They fill its cache from slot `cache.length` on."""
+    """One sequence's consecutive rows in a batch. They follow the committed rows of its state."""
 
-    cache: Cache
+    state: Any  # a `State` of this backend
     count: int
-    outputs: int  # how many of its last rows `Ops.outputs` keeps
-    horizon: int = 0  # a row sees the slots up to its own, and also every slot below this one
+    outputs: int = 0  # how many of its last rows `Ops.outputs` keeps
+    drafts: int = 0  # how many of its last rows a commit may leave out
+    bidirectional: Sequence[range] = ()  # runs of its rows, counted from its first, that see one another
 
 
 @dataclass(frozen=True)
-class Attention:
-    shape: CacheShape
-    layer: int  # within the cache
-    heads: int
+class Scoring:
+    """How attention turns a query and a key into a score."""
+
     scale: float
-    window: int = 0
-    cap: float = 0.0
-    slopes: tuple[float, ...] = ()
+    softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 is none
+    alibi_slopes: tuple[float, ...] = ()  # one for each query head
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A row takes its `used` best experts, each weighted by the softmax of the router's logits."""
+
+    used: int
+    renormalize: bool = True  # the chosen experts' weights are rescaled to sum to one
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The heads of a linear attention layer. Each value head has a state [key_dim, value_dim]."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    head_order: Literal["grouped", "tiled"]  # value heads 0, 1, 2, 3 take key heads 0, 0, 1, 1, or 0, 1, 0, 1
+
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        """Of k, v, g and beta."""
+        return self.key_heads * self.key_dim, self.value_heads * self.value_dim, self.value_heads, self.value_heads
+
+    def key_head(self, value_head: Any) -> Any:
+        group = self.value_heads // self.key_heads
+        return value_head // group if self.head_order == "grouped" else value_head % self.key_heads
 
 
 class Program(Protocol):
-    def __call__(self, spans: Sequence[Span], *inputs: Floats) -> Floats:
-        """Run on one batch. The result may be scratch memory, valid until the backend next runs a program."""
+    def __call__(self, spans: Sequence[Span], *inputs: Floats) -> Handle:
+        """Run on one batch, whose rows become pending. The result is valid until the backend next runs a program."""
 
 
 class Ops(Protocol):
     name: str
     isa: str
     threads: int
-    fingerprint: str  # cache pages mean the same to any backend that has the same one
+    fingerprint: str  # a saved state means the same to any backend that has the same one
     profile: Counter[str] | None  # while set, a backend that can adds up nanoseconds by kind of step in it
 
-    def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
+    def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
         """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix per expert."""
 
     def matrix_bytes(self, tensor: Tensor) -> int:
@@ -64,45 +93,60 @@ class Ops(Protocol):
 
     def vector(self, values: Floats) -> Vector: ...
 
-    def new_cache(self, shape: CacheShape) -> Cache: ...
+    def new_state(self, layout: StateLayout) -> State: ...
 
-    def compile(self, function: Callable[..., Rows], *, fine: bool = False) -> Program:
+    def compile(self, function: Callable[..., Rows], *, high_precision: bool = False) -> Program:
         """`function` takes one `Rows` for each input array of the program.
 
-        A backend may round the inputs of a product with quantized weights to 8 bits. In a fine program it keeps more.
+        A backend may round the inputs of a product with quantized weights to 8 bits, unless in high precision.
         """
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """x @ matrix.T + bias."""
+    def linear(self, x: Rows, matrix: Matrix, routes: Routes | None = None) -> Rows:
+        """x @ matrix.T + bias. Rows that were dispatched along `routes` each take their own expert's matrix."""
 
     def add(self, x: Rows, y: Rows, scale: float = 1.0) -> Rows:
         """scale * x + y."""
 
+    def map(self, formula: Formula, *operands: Rows | Vector) -> Rows:
+        """Of up to four operands, of which the first is rows. A vector serves every row, and one column all columns."""
+
     def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]: ...
 
-    def norm(self, x: Rows, weight: Vector, bias: Vector | None, eps: float, centred: bool) -> Rows:
-        """RMSNorm, or LayerNorm when centred, of each run of columns as long as `weight`."""
+    def concat(self, parts: Sequence[Rows]) -> Rows: ...
 
-    def rotate(self, x: Rows, turns: Rows, partners: tuple[int, ...]) -> Rows:
-        """head * cos + head[partners] * sin for each head, where `turns` is [cos | sin], each as wide as a head."""
+    def pick(self, x: Rows, run: int, numbers: Sequence[int]) -> Rows:
+        """The runs of `run` columns that have these numbers, side by side."""
 
-    def attend(self, q: Rows, k: Rows, v: Rows, attention: Attention) -> Rows:
-        """Store k and v in each span's cache, then mix the values that each query sees."""
+    def norm(self, x: Rows, weight: Vector, bias: Vector | None, eps: float, layer_norm: bool) -> Rows:
+        """RMSNorm or LayerNorm, of each run of columns as long as `weight`."""
 
-    def activate(self, x: Rows, activation: Activation, gated: bool) -> Rows:
-        """f(x), or f(gate) * up when x is [gate | up]."""
+    def rotate(self, x: Rows, cos_sin: Rows, partners: tuple[int, ...]) -> Rows:
+        """RoPE: head * cos + head[partners] * sin for each head, where cos and sin are each as wide as a head."""
 
-    def cap(self, x: Rows, limit: float) -> Rows:
-        """limit * tanh(x / limit)."""
+    def store_kv(self, k: Rows, v: Rows, cache: KVRef) -> None: ...
 
-    def mixture(self, x: Rows, scores: Rows, used: int, normalize: bool, expert: Callable[[Rows], Rows]) -> Rows:
-        """The sum over each row's `used` best experts of softmax(scores) * expert(x).
+    def attend(self, q: Rows, cache: KVRef, scoring: Scoring) -> Rows:
+        """Mix the values that each query sees. With GQA, consecutive query heads share a KV head."""
 
-        Inside `expert`, `linear` multiplies each row by its own expert's matrix.
-        """
+    def conv1d(self, x: Rows, weight: Vector, state: RecurrentRef) -> Rows:
+        """Causal and per channel. `weight` is [taps, channels], and the state the inputs before the first row."""
+
+    def scan(self, q: Rows, k: Rows, v: Rows, g: Rows, beta: Rows, heads: Recurrence, state: RecurrentRef) -> Rows:
+        """The gated delta rule, row after row: S = exp(g) S; S += outer(k, beta (v - k @ S)); the result is q @ S."""
+
+    def route(self, logits: Rows, routing: Routing) -> Routes: ...
+
+    def dispatch(self, x: Rows, routes: Routes) -> Rows:
+        """A copy of each row for each of its experts."""
+
+    def combine(self, y: Rows, routes: Routes) -> Rows:
+        """The sum of each row's copies, times their routing weights."""
 
     def outputs(self, x: Rows) -> Rows:
         """Only the rows that the spans ask for."""
 
-    def sample(self, logits: Floats, chain: Sequence[Stage], history: Sequence[int]) -> Candidates:
+    def read(self, result: Handle) -> Floats:
+        """In the host's memory, and valid for as long as the handle."""
+
+    def sample(self, logits: Handle, chain: Sequence[Stage], history: Sequence[int]) -> Candidates:
         """Run a sampler chain on one row of a program's result. What survives is valid until the next call."""

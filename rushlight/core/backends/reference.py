@@ -1,17 +1,28 @@
 """The `numpy` backend: every operation in plain float32 NumPy. It defines what the native kernels must compute."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from rushlight.core.backends.ops import Attention, Program, Span
-from rushlight.core.cache import PAGE_SLOTS, Cache, CacheShape
-from rushlight.core.config import Activation
+from rushlight.core.backends.formula import ARITHMETIC, Formula, evaluate, traced
+from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Span
+from rushlight.core.backends.paged import Extent, PagedState
+from rushlight.core.backends.state import (
+    MOST_DRAFTS,
+    PAGE_SLOTS,
+    CacheType,
+    KVRef,
+    RecurrentRef,
+    StateLayout,
+    head_bytes,
+)
 from rushlight.core.sampling import Candidates, Stage
-from rushlight.core.tensors.tensor import Bytes, Floats, Tensor
+from rushlight.core.tensors.tensor import Bytes, Floats, Ints, Tensor
 
 HALF_MAX = 65504.0
 
@@ -24,7 +35,11 @@ def _gelu(x: Floats) -> Floats:
     return np.asarray(x / 2 * (1 + erf), np.float32)
 
 
-ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **ARITHMETIC,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(x, 0),
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
     "gelu": _gelu,
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
@@ -43,20 +58,34 @@ class Matrix:
     bias: Floats | None
 
 
+class Routes:
+    """The pairs of a row and one of its experts, sorted by expert."""
+
+    def __init__(self, logits: Floats, routing: Routing, chosen: Ints | None = None) -> None:
+        """`chosen`, [rows, used], overrules the router."""
+        self.chosen = np.argsort(-logits, axis=1, kind="stable")[:, : routing.used] if chosen is None else chosen
+        weights = np.take_along_axis(softmax(logits), self.chosen, axis=1)
+        if routing.renormalize:
+            weights /= weights.sum(1, keepdims=True)
+        order = np.argsort(self.chosen, axis=None, kind="stable")
+        self.rows, self.weights = order // routing.used, weights.ravel()[order]
+        ends = np.bincount(self.chosen.ravel(), minlength=logits.shape[1]).cumsum().tolist()
+        self.by_expert = [slice(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+
+
 class ReferenceOps:
     name = "numpy"
     isa = "numpy"
-    fingerprint = "numpy-1"
+    fingerprint = "numpy-2"
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
         self.profile: Counter[str] | None = None
-        self.spans: Sequence[Span] = ()
-        self.expert: int | None = None
+        self.batch: list[tuple[Span, Extent]] = []  # each span, and where the pass takes its state
 
-    def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
-        weight = np.concatenate([tensor.floats() for tensor in tensors], axis=-2)
-        tensors[0].release()
+    def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
+        weight = np.concatenate([tensor.floats() for tensor in tensors.values()], axis=-2)
+        next(iter(tensors.values())).release()
         return Matrix(weight, bias)
 
     def matrix_bytes(self, tensor: Tensor) -> int:
@@ -68,72 +97,122 @@ class ReferenceOps:
     def vector(self, values: Floats) -> Floats:
         return values.copy()
 
-    def new_cache(self, shape: CacheShape) -> Cache:
-        page = (shape.layers, PAGE_SLOTS, 2, shape.kv_heads, shape.head_bytes)
-        return Cache(lambda: np.zeros(page, np.uint8))
+    def new_state(self, layout: StateLayout) -> PagedState:
+        return PagedState(layout, lambda size: np.zeros(size, np.uint8))
 
-    def compile(self, function: Callable[..., Floats], *, fine: bool = False) -> Program:
+    def compile(self, function: Callable[..., Floats], *, high_precision: bool = False) -> Program:
         def program(spans: Sequence[Span], *inputs: Floats) -> Floats:
-            self.spans = spans
+            self.batch = [(span, span.state.begin(span.count, span.drafts)) for span in spans]
             with np.errstate(all="ignore"):  # non-finite results are reported where they are used
-                return function(*inputs)
+                result = function(*inputs)
+            for span, extent in self.batch:
+                span.state.next = extent
+            self.batch = []
+            return result
 
         return program
 
-    def linear(self, x: Floats, matrix: Matrix) -> Floats:
-        y = x @ (matrix.weight if self.expert is None else matrix.weight[self.expert]).T
+    def linear(self, x: Floats, matrix: Matrix, routes: Routes | None = None) -> Floats:
+        if routes is None:
+            y = x @ matrix.weight.T
+        else:
+            y = np.vstack([x[own] @ weight.T for own, weight in zip(routes.by_expert, matrix.weight, strict=True)])
         return y if matrix.bias is None else y + matrix.bias
 
     def add(self, x: Floats, y: Floats, scale: float = 1.0) -> Floats:
         return scale * x + y
 
+    def map(self, formula: Formula, *operands: Floats) -> Floats:
+        return np.asarray(evaluate(traced(formula, len(operands)), operands, FUNCTIONS), np.float32)
+
     def split(self, x: Floats, widths: Sequence[int]) -> list[Floats]:
         return np.split(x, np.cumsum(widths)[:-1], axis=1)
 
-    def norm(self, x: Floats, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Floats:
+    def concat(self, parts: Sequence[Floats]) -> Floats:
+        return np.hstack(parts)
+
+    def pick(self, x: Floats, run: int, numbers: Sequence[int]) -> Floats:
+        return np.hstack([x[:, number * run : (number + 1) * run] for number in numbers])
+
+    def norm(self, x: Floats, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Floats:
         runs = x.reshape(-1, len(weight))
-        if centred:
+        if layer_norm:
             runs = runs - runs.mean(-1, keepdims=True)
         y: Floats = runs / np.sqrt((runs * runs).mean(-1, keepdims=True) + eps) * weight
         return (y if bias is None else y + bias).reshape(x.shape)
 
-    def rotate(self, x: Floats, turns: Floats, partners: tuple[int, ...]) -> Floats:
+    def rotate(self, x: Floats, cos_sin: Floats, partners: tuple[int, ...]) -> Floats:
         heads = x.reshape(len(x), -1, len(partners))
-        cos, sin = np.split(turns[:, None], 2, axis=-1)
+        cos, sin = np.split(cos_sin[:, None], 2, axis=-1)
         return (heads * cos + heads[..., partners] * sin).reshape(x.shape)
 
-    def attend(self, q: Floats, k: Floats, v: Floats, attention: Attention) -> Floats:
-        ends = np.cumsum([span.count for span in self.spans])[:-1]
-        parts = zip(self.spans, np.split(q, ends), np.split(np.hstack([k, v]), ends), strict=True)
-        return np.vstack([_attend_one(span, queries, kv, attention) for span, queries, kv in parts])
+    def _by_span(self, x: Floats) -> Iterator[tuple[Span, Extent, Floats]]:
+        ends = np.cumsum([span.count for span, _ in self.batch])[:-1]
+        return ((span, extent, rows) for (span, extent), rows in zip(self.batch, np.split(x, ends), strict=True))
 
-    def activate(self, x: Floats, activation: Activation, gated: bool) -> Floats:
-        if not gated:
-            return ACTIVATIONS[activation](x)
-        gate, up = np.split(x, 2, axis=1)
-        return ACTIVATIONS[activation](gate) * up
+    def store_kv(self, k: Floats, v: Floats, cache: KVRef) -> None:
+        heads = (_encode(x.reshape(len(x), cache.spec.heads, -1), cache.layout.cache_type) for x in (k, v))
+        for span, _, rows in self._by_span(np.concatenate(list(heads), axis=-1)):
+            for slot, row in enumerate(rows, start=span.state.first_slot):
+                _page(span.state, cache, slot // PAGE_SLOTS)[slot % PAGE_SLOTS] = row
 
-    def cap(self, x: Floats, limit: float) -> Floats:
-        return np.asarray(limit * np.tanh(x / limit))
+    def attend(self, q: Floats, cache: KVRef, scoring: Scoring) -> Floats:
+        return np.vstack([_attend(span, queries, cache, scoring) for span, _, queries in self._by_span(q)])
 
-    def mixture(
-        self, x: Floats, scores: Floats, used: int, normalize: bool, expert: Callable[[Floats], Floats]
+    def conv1d(self, x: Floats, weight: Floats, state: RecurrentRef) -> Floats:
+        def step(before: Floats, row: Floats) -> tuple[Floats, Floats]:
+            inputs = np.vstack([before.reshape(-1, len(row)), row])
+            return inputs[1:], (inputs * weight).sum(axis=0)
+
+        return self._recur(step, x, state)
+
+    def scan(
+        self, q: Floats, k: Floats, v: Floats, g: Floats, beta: Floats, heads: Recurrence, state: RecurrentRef
     ) -> Floats:
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, :used]
-        weights = np.take_along_axis(softmax(scores), chosen, axis=1)
-        if normalize:
-            weights /= weights.sum(1, keepdims=True)
-        y = np.zeros_like(x)
-        try:
-            for self.expert in np.unique(chosen).tolist():
-                rows, ranks = np.nonzero(chosen == self.expert)
-                y[rows] += weights[rows, ranks, None] * expert(x[rows])
-        finally:
-            self.expert = None
-        return y
+        key_heads = heads.key_head(np.arange(heads.value_heads))
+
+        def step(before: Floats, row: Floats) -> tuple[Floats, Floats]:
+            k, v, g, beta, q = np.split(row, np.cumsum(heads.widths))
+            q, k = (each.reshape(-1, 1, heads.key_dim)[key_heads] for each in (q, k))
+            s = before.reshape(heads.value_heads, heads.key_dim, -1) * np.exp(g)[:, None, None]
+            s += k.swapaxes(1, 2) * (beta[:, None, None] * (v.reshape(len(s), 1, -1) - k @ s))
+            return s, (q @ s).ravel()
+
+        return self._recur(step, np.hstack([k, v, g, beta, q]), state)
+
+    def _recur(self, step: Callable[[Floats, Floats], tuple[Floats, Floats]], x: Floats, ref: RecurrentRef) -> Floats:
+        """`step` takes a state and a row to the next state and a result. The state needs only the start of the row."""
+        results, kept = [], ref.spec.input_floats
+        for span, after, rows in self._by_span(x):
+            before, settled = span.state.now, span.count - span.drafts
+            state = _recurrent(before, ref)
+            for row in _journal(before, ref):
+                state, _ = step(state, np.pad(row, (0, x.shape[1] - kept)))
+            for count, row in enumerate(rows, start=1):
+                state, result = step(state, row)
+                results.append(result)
+                if count == settled:
+                    _recurrent(after, ref)[...] = state.ravel()
+            _journal(after, ref)[...] = rows[settled:, :kept]
+        return np.array(results)
+
+    def route(self, logits: Floats, routing: Routing) -> Routes:
+        return Routes(logits, routing)
+
+    def dispatch(self, x: Floats, routes: Routes) -> Floats:
+        return x[routes.rows]
+
+    def combine(self, y: Floats, routes: Routes) -> Floats:
+        total = np.zeros((len(routes.chosen), y.shape[1]), np.float32)
+        for own in routes.by_expert:
+            total[routes.rows[own]] += routes.weights[own, None] * y[own]
+        return total
 
     def outputs(self, x: Floats) -> Floats:
-        return x[np.concatenate([np.arange(span.count) >= span.count - span.outputs for span in self.spans])]
+        return np.vstack([rows[span.count - span.outputs :] for span, _, rows in self._by_span(x)])
+
+    def read(self, result: Floats) -> Floats:
+        return result
 
     def sample(self, logits: Floats, chain: Sequence[Stage], history: Sequence[int]) -> Candidates:
         candidates = Candidates.everything(logits)
@@ -142,39 +221,59 @@ class ReferenceOps:
         return candidates
 
 
-def _attend_one(span: Span, q: Floats, kv: Floats, attention: Attention) -> Floats:
-    shape, pages = attention.shape, [page[attention.layer] for page in span.cache.pages]
-    own = span.cache.length + np.arange(span.count)
-    for slot, stored in zip(own, _store(kv.reshape(span.count, 2, shape.kv_heads, -1), shape), strict=True):
-        pages[slot // PAGE_SLOTS][slot % PAGE_SLOTS] = stored
-    slots = np.arange(own[-1] + 1)
-    keys, values = _restore(np.concatenate(pages)[: len(slots)], shape).transpose(1, 2, 0, 3)[:, :, None]
-
-    queries = q.reshape(span.count, shape.kv_heads, -1, shape.head_dim).transpose(1, 2, 0, 3)
-    scores = queries @ keys.swapaxes(-1, -2) * attention.scale  # [kv heads, heads that share one, queries, slots]
-    if attention.cap:
-        scores = attention.cap * np.tanh(scores / attention.cap)
-    distance = own[:, None] - slots
-    if attention.slopes:
-        scores -= np.reshape(attention.slopes, (shape.kv_heads, -1, 1, 1)) * distance
-    visible = (distance >= 0) | (slots < span.horizon)
-    if attention.window:
-        visible &= distance < attention.window
-    mixed: Floats = softmax(np.where(visible, scores, -np.inf)) @ values
-    return mixed.transpose(2, 0, 1, 3).reshape(q.shape)
+def _recurrent(extent: Extent, ref: RecurrentRef) -> Floats:
+    return extent.buffer.data.view(np.float32)[ref.offset :][: ref.spec.floats]
 
 
-def _store(heads: Floats, shape: CacheShape) -> Bytes:
-    if shape.type == "f16":
+def _journal(extent: Extent, ref: RecurrentRef) -> Floats:
+    width, journal = ref.spec.input_floats, extent.buffer.journal
+    floats = journal.data.view(np.float32) if journal else np.zeros(0, np.float32)
+    return floats[MOST_DRAFTS * ref.input_offset :][: extent.journalled * width].reshape(-1, width)
+
+
+def _page(state: PagedState, cache: KVRef, number: int) -> Bytes:
+    """[slot, KV head, the key's bytes and then the value's]."""
+    start, size = PAGE_SLOTS * cache.offset, PAGE_SLOTS * cache.spec.token_bytes(cache.layout.cache_type)
+    return state.pages[cache.spec.window][number].data[start : start + size].reshape(PAGE_SLOTS, cache.spec.heads, -1)
+
+
+def _attend(span: Span, q: Floats, cache: KVRef, scoring: Scoring) -> Floats:
+    spec, kind, start = cache.spec, cache.layout.cache_type, span.state.first_slot
+    own = start + np.arange(span.count)
+    slots = np.arange(min(span.state.pages[spec.window]) * PAGE_SLOTS, own[-1] + 1)
+    pages = [_page(span.state, cache, number) for number in slots[::PAGE_SLOTS] // PAGE_SLOTS]
+    keys, values = np.split(np.concatenate(pages)[: len(slots)], [head_bytes(spec.key_dim, kind)], axis=-1)
+    k = _decode(keys, spec.key_dim, kind).swapaxes(0, 1)[:, None]
+    v = _decode(values, spec.value_dim, kind).swapaxes(0, 1)[:, None]
+
+    queries = q.reshape(span.count, spec.heads, -1, spec.key_dim).transpose(1, 2, 0, 3)
+    scores = queries @ k.swapaxes(-1, -2) * scoring.scale  # [KV heads, query heads of each, queries, slots]
+    if scoring.softcap:
+        scores = scoring.softcap * np.tanh(scores / scoring.softcap)
+    distance, last_seen = own[:, None] - slots, own.copy()
+    if scoring.alibi_slopes:
+        scores -= np.reshape(scoring.alibi_slopes, (spec.heads, -1, 1, 1)) * distance
+    for rows in span.bidirectional:
+        last_seen[rows.start : rows.stop] = start + rows.stop - 1
+    visible = (slots <= last_seen[:, None]) & (np.abs(distance) < (spec.window or np.inf))
+    # A weight of zero would not keep a NaN from the rows that cannot see it, so it goes in through the scores.
+    scores = np.where(np.isnan(v.sum(axis=-1))[..., None, :], np.nan, scores)
+    mixed: Floats = softmax(np.where(visible, scores, -np.inf)) @ np.nan_to_num(v)
+    return mixed.transpose(2, 0, 1, 3).reshape(span.count, -1)
+
+
+def _encode(heads: Floats, kind: CacheType) -> Bytes:
+    if kind == "f16":
         return heads.clip(-HALF_MAX, HALF_MAX).astype(np.float16).view(np.uint8)
-    scales = (np.maximum.reduceat(np.abs(heads), range(0, shape.head_dim, 32), axis=-1) / 127).astype(np.float16)
-    steps = scales.repeat(32, axis=-1)[..., : shape.head_dim].astype(np.float32)
+    size = heads.shape[-1]
+    scales = (np.maximum.reduceat(np.abs(heads), range(0, size, 32), axis=-1) / 127).astype(np.float16)
+    steps = scales.repeat(32, axis=-1)[..., :size].astype(np.float32)
     codes = np.rint(heads / np.maximum(steps, 1e-30)).clip(-127, 127).astype(np.int8)
     return np.concatenate([codes.view(np.uint8), scales.view(np.uint8)], axis=-1)
 
 
-def _restore(stored: Bytes, shape: CacheShape) -> Floats:
-    if shape.type == "f16":
+def _decode(stored: Bytes, size: int, kind: CacheType) -> Floats:
+    if kind == "f16":
         return stored.view(np.float16).astype(np.float32)
-    codes, scales = stored[..., : shape.head_dim].view(np.int8), stored[..., shape.head_dim :].view(np.float16)
-    return codes.astype(np.float32) * scales.repeat(32, axis=-1)[..., : shape.head_dim]
+    codes, scales = stored[..., :size].view(np.int8), stored[..., size:].view(np.float16)
+    return codes.astype(np.float32) * scales.repeat(32, axis=-1)[..., :size]

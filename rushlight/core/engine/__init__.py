@@ -1,1 +1,1 @@
-"""Token generation: jobs, the engine that batches them, reuse of their caches, and speculation."""
+"""Token generation: jobs, the engine that batches them, the prefix cache, and speculative decoding."""

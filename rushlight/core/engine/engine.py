@@ -10,65 +10,74 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from rushlight.core.cache import Cache
-from rushlight.core.engine.job import NO_ID, Job, Logprobs
-from rushlight.core.engine.prefix_cache import IdleCaches, Prefix, shared_length
-from rushlight.core.engine.speculation import LONGEST_DRAFT, Drafter
+from rushlight.core.engine.job import Job
+from rushlight.core.engine.prefix_cache import Prefix, PrefixCache, shared_length
+from rushlight.core.engine.running import Queued, Running
+from rushlight.core.engine.speculation import Drafter
+from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.machine import require_memory
-from rushlight.core.models.transformer import BATCH_ROWS, Feed, Transformer
-from rushlight.core.sampling import NOTHING_LEFT
-from rushlight.core.tensors.tensor import Floats
+from rushlight.core.models.transformer import BATCH_ROWS, Transformer
+from rushlight.core.tensors.tensor import Ints
 from rushlight.errors import RushlightError
 
+CLOSED = "the model has been closed"
 MOST_RUNNING = 32
 MOST_SPECULATING = 2  # a larger batch already keeps the processor busy
-WORTH_WAITING = 16  # a job stays queued while another is about to read this many tokens of its prompt
-
-
-@dataclass
-class Running:
-    job: Job
-    cache: Cache
-    drafter: Drafter | None
-    draft: list[int] = field(default_factory=list)
+WORTH_WAITING = 16  # a job stays queued while another is about to prefill this many tokens of its prompt
 
 
 class Engine:
     def __init__(self, model: Transformer, new_drafter: Callable[[], Drafter] | None = None) -> None:
-        self.model, self.new_drafter = model, new_drafter
-        self.queue: deque[Job] = deque()
+        self._model: Transformer | None = model
+        self.new_drafter = new_drafter
+        self.queue: deque[Queued] = deque()
         self.running: list[Running] = []
-        self.idle = IdleCaches()
+        self.prefix_cache = PrefixCache()
         self._changed = threading.Condition()
         self._busy = False
-        self._callers_waiting = 0  # in `exclusive`; they go before the next step
+        self._callers_waiting = 0  # for a turn that goes before the next step
+
+    @property
+    def model(self) -> Transformer:
+        if self._model is None:
+            raise RushlightError(CLOSED)
+        return self._model
+
+    def close(self) -> None:
+        """Ends every job, and lets go of the weights and the states."""
+        with self._turn(lambda: True, first=True), self._changed:
+            for job in [queued.job for queued in self.queue] + [running.job for running in self.running]:
+                if not job.finish_reason:
+                    job.fail(RushlightError(CLOSED))
+            self._model = self.new_drafter = None
+            self.queue, self.running, self.prefix_cache = deque(), [], PrefixCache()
 
     def require_decoder(self) -> None:
-        if (config := self.model.config).mask == "full":
-            raise RushlightError(f"a {config.family} model is an encoder: it can embed or rerank, but not write text")
+        if (spec := self.model.spec).kind == "encoder":
+            raise RushlightError(f"a {spec.family} model is an encoder: it can embed or rerank, but not write text")
 
     def submit(self, job: Job) -> Job:
         """Checks the job, so that it cannot spoil a batch, and queues it."""
-        config = self.model.config
+        spec = self.model.spec
         self.require_decoder()
-        if job.prompt_length < (2 if config.mask == "prompt" else 1):
+        if job.prompt_length < (2 if spec.kind == "prefix_lm" else 1):
             raise RushlightError("the prompt is empty")
-        if job.prompt_length > config.context:
-            raise RushlightError(f"the prompt has {job.prompt_length} tokens, but the context holds {config.context}")
-        if job.score_prompt and (config.mask != "causal" or NO_ID in job.ids):
+        if job.prompt_length > spec.context:
+            raise RushlightError(f"the prompt has {job.prompt_length} tokens, but the context holds {spec.context}")
+        if job.score_prompt and (spec.kind != "decoder" or job.embeddings):
             raise RushlightError("a prompt can be scored only when it is all ids and read left to right")
         for part in job.prompt:
             self.model.check(part)
             if not isinstance(part, list) and not np.isfinite(part).all():
                 raise RushlightError("the embedding rows hold a NaN or an infinity")
+        queued = Queued(job, spec.bidirectional(job.prompt_length))
         with self._changed:
             if not self._busy:  # jobs that were cancelled before any step would otherwise pile up until there is one
-                self.queue = deque(waiting for waiting in self.queue if not waiting.ending)
-            self.queue.append(job)
+                self.queue = deque(waiting for waiting in self.queue if not waiting.job.finish_reason)
+            self.queue.append(queued)
         return job
 
     def tokens(self, job: Job) -> Iterator[int]:
@@ -87,7 +96,7 @@ class Engine:
         job.wanted = count
 
         def arrived() -> bool:
-            return job.ending is not None or job.output_length >= count
+            return job.finish_reason is not None or job.output_length >= count
 
         while not arrived():
             with self._turn(lambda: not self._callers_waiting, unless=arrived) as mine:
@@ -99,167 +108,145 @@ class Engine:
     @contextmanager
     def exclusive(self) -> Iterator[Transformer]:
         """The transformer, for the caller alone, between two steps."""
-        with self._changed:
-            self._callers_waiting += 1
-        try:
-            with self._turn(lambda: True):
-                yield self.model
-        finally:
-            with self._changed:
-                self._callers_waiting -= 1
-                self._changed.notify_all()
+        with self._turn(lambda: True, first=True):
+            yield self.model
 
     def cached(self, ids: Sequence[int]) -> Prefix:
-        """A copy of the cache for the longest start of `ids` that has been read."""
+        """A fork of the state for the longest start of `ids` that can be resumed."""
         with self.exclusive():
             self._retire()
-            return self._longest_prefix(ids)
+            return self._longest_prefix(np.array(ids, np.int64))[0]
 
     def remember(self, prefix: Prefix) -> None:
-        """Offer a cache, such as one read from disk, to later jobs."""
+        """Offer a state, such as one read from disk, to later jobs."""
         with self.exclusive():
-            self.idle.add(prefix)
+            self.prefix_cache.add(prefix)
 
     def forget(self) -> None:
         with self.exclusive():
             self._retire()
-            self.idle = IdleCaches()
+            self.prefix_cache = PrefixCache()
 
     @contextmanager
-    def _turn(self, allowed: Callable[[], bool], unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
-        mine = False
+    def _turn(
+        self, allowed: Callable[[], bool], unless: Callable[[], bool] = lambda: False, *, first: bool = False
+    ) -> Iterator[bool]:
+        """One who is `first` goes before the next step."""
+        mine = counted = False
         try:
             with self._changed:
+                counted, self._callers_waiting = first, self._callers_waiting + first
                 self._changed.wait_for(lambda: unless() or (not self._busy and allowed()))
                 if not unless():
                     mine = self._busy = True
             yield mine
         finally:
-            if mine:
+            if mine or counted:
                 with self._changed:
-                    self._busy = False
+                    self._busy, self._callers_waiting = self._busy and not mine, self._callers_waiting - counted
                     self._changed.notify_all()
 
     def _step(self) -> None:
         self._retire()
         self._admit()
-        if not (batch := self._schedule()):
-            return
-        logits, row = self.model.logits([feed for _, feed in batch]), 0
-        for running, feed in batch:
-            try:
-                self._absorb(running, logits[row : row + feed.outputs])
-            except Exception as error:  # a user's sampler stage may raise anything; it belongs to that job's reader
-                running.job.error, running.job.ending = error, "error"
-            row += feed.outputs
+        if batch := self._schedule():
+            self._run(batch)
 
-    def _read(self, running: Running) -> int:
-        return running.cache.length - self.model.prefix_slots
+    def _run(self, batch: list[tuple[Running, SequenceInput]]) -> None:
+        try:
+            logits = self.model.logits([sequence for _, sequence in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0][0].job.fail(error)
+            for alone in batch if len(batch) > 1 else ():  # no state has changed, and this finds the job at fault
+                self._run([alone])
+            return
+        first = 0
+        for running, sequence in batch:
+            with _blaming(running.job):
+                running.absorb([logits[row] for row in range(first, first + sequence.outputs)])
+            first += sequence.outputs
 
     def _retire(self) -> None:
+        """Commits the last step. Doing that here, not as a step ends, also mends whatever Ctrl-C cut short."""
         for running in list(self.running):
             job = running.job
-            # The newest token has yet to be read, and a cache that is further on holds rejected guesses.
-            # Settling this here, not at the end of a step, also mends whatever Ctrl-C cut short.
-            valid = min(self._read(running), len(job.ids) - 1)
-            running.cache.truncate(self.model.prefix_slots + valid)
-            if job.ending:
+            finished = job.finish_reason is not None  # read once, as another thread may cancel it
+            with _blaming(job):
+                running.commit()
+            if not job.error and (finished or running.state.length in running.checkpoints):
+                running.checkpoints.discard(running.state.length)
+                self.prefix_cache.add(running.snapshot())
+            if job.finish_reason and (finished or job.error):
                 self.running.remove(running)
-                if self.model.config.mask == "causal":
-                    self.idle.add(Prefix(job.ids[:valid], running.cache))
 
     def _admit(self) -> None:
-        for job in list(self.queue):
-            if job.ending:
-                self.queue.remove(job)
-                continue
-            active = [running for running in self.running if not _resting(running.job)]
-            if len(active) >= MOST_RUNNING or sum(len(r.job.ids) - self._read(r) for r in active) >= BATCH_ROWS:
-                return
-            reusable = [] if job.score_prompt or self.model.config.mask != "causal" else job.ids[:-1]
-            if any(shared_length(r.job.ids, reusable) >= self._read(r) + WORTH_WAITING for r in active):
-                continue
-            job.started_at = time.perf_counter()
-            try:
-                known, cache = self._longest_prefix(reusable)
-                needed = (job.prompt_length - len(known)) * self.model.cache_shape.slot_bytes
-                require_memory(needed, f"the cache for a prompt of {job.prompt_length} tokens")
-            except RushlightError as error:
-                job.error, job.ending = error, "error"
-                continue
-            job.reused_tokens = len(known)
-            self.running.append(Running(job, cache, self.new_drafter() if self.new_drafter and not job.paced else None))
-            self.queue.remove(job)
+        for queued in list(self.queue):
+            job = queued.job
+            active = [running for running in self.running if not running.resting]
+            if not job.finish_reason:
+                if len(active) >= MOST_RUNNING or sum(len(r.job.ids) - r.state.length for r in active) >= BATCH_ROWS:
+                    return
+                if self._worth_waiting(queued, active):
+                    continue
+                with _blaming(job):
+                    if not any(running.job is job for running in self.running):  # as Ctrl-C may have left it
+                        self.running.append(self._start(queued))
+            self.queue.remove(queued)
 
-    def _longest_prefix(self, ids: Sequence[int]) -> Prefix:
-        sources = self.idle.prefixes + [Prefix(r.job.ids[: self._read(r)], r.cache) for r in self.running]
-        matches = [(shared_length(source.ids, ids), source.cache) for source in sources]
-        length, cache = max(matches, key=lambda match: match[0], default=(0, None))
-        if cache is None or length == 0:
-            return Prefix([], self.model.new_cache())
-        return Prefix(ids[:length], cache.fork(self.model.prefix_slots + length))
+    def _worth_waiting(self, queued: Queued, active: list[Running]) -> bool:
+        for running in active:
+            shared = shared_length(running.prompt_keys, queued.reusable)
+            if shared >= running.state.length + WORTH_WAITING:
+                running.checkpoints |= set() if self.model.layout.rewinds else {shared}
+                return True
+        return False
 
-    def _schedule(self) -> list[tuple[Running, Feed]]:
-        """Jobs that are writing go first, and prompts share the rows that are left."""
-        config, room, batch = self.model.config, BATCH_ROWS, []
-        active = [running for running in self.running if not _resting(running.job)]
+    def _start(self, queued: Queued) -> Running:
+        job, layout = queued.job, self.model.layout
+        job.started_at = time.perf_counter()
+        (_, state), shared = self._longest_prefix(queued.reusable)
+        checkpoints = {job.prompt_length - 1} if job.checkpoints is None else set(job.checkpoints)
+        if shared >= state.length + WORTH_WAITING:  # two prompts have parted here, so a third one may
+            checkpoints.add(shared)
+        self.prefix_cache.refresh(queued.keys, {*checkpoints, state.length})
+        needed = layout.nbytes(job.prompt_length) - layout.nbytes(state.length) + layout.nbytes(0)
+        self.prefix_cache.make_room(needed)
+        require_memory(needed, f"the cache for a prompt of {job.prompt_length} tokens")
+        job.reused_tokens = state.length
+        drafter = self.new_drafter() if self.new_drafter and not job.paced else None
+        ahead = (
+            set() if layout.rewinds else {length for length in checkpoints if state.length < length <= len(queued.keys)}
+        )
+        return Running(self.model, job, queued.keys, queued.bidirectional, state, ahead, drafter)
+
+    def _longest_prefix(self, keys: Ints) -> tuple[Prefix, int]:
+        """Also gives the most keys that any state shares, whether or not it can be resumed there."""
+        sources = self.prefix_cache.prefixes + [Prefix(r.keys, r.state) for r in self.running if not r.job.error]
+        matches = [(shared_length(source.keys, keys), source.state) for source in sources]
+        resumable = [(state.resumable(shared), state) for shared, state in matches]
+        length, state = max(resumable, key=lambda match: match[0], default=(0, None))
+        fork = state.fork(length) if state and length else self.model.new_state()
+        return Prefix(keys[:length], fork), max((shared for shared, _ in matches), default=0)
+
+    def _schedule(self) -> list[tuple[Running, SequenceInput]]:
+        """Jobs that are decoding go first, and prefills share the rows that are left."""
+        room, batch = BATCH_ROWS, []
+        active = [running for running in self.running if not running.resting and not running.job.finish_reason]
         for running in sorted(active, key=lambda running: running.job.output_length == 0):
             if room <= 0:
                 break
-            job, start = running.job, self._read(running)
-            tokens = job.unread(start, room if config.mask == "causal" else config.context, self.model.embed)
-            outputs = int(start + len(tokens) == len(job.ids))
-            running.draft = self._draft(running) if job.output_length and len(active) <= MOST_SPECULATING else []
-            if running.draft:
-                tokens = [job.ids[-1], *running.draft]
-            if running.draft or job.score_prompt:
-                outputs = len(tokens)
-            batch.append((running, Feed(running.cache, tokens, outputs, job.prompt_length)))
-            room -= len(tokens)
+            with _blaming(running.job):
+                sequence = running.next_input(room, speculate=len(active) <= MOST_SPECULATING)
+                batch.append((running, sequence))
+                room -= len(sequence.rows)
         return batch
 
-    def _draft(self, running: Running) -> list[int]:
-        job, config = running.job, self.model.config
-        if running.drafter is None:
-            return []
-        left = config.context - len(job.ids)
-        if job.max_tokens is not None:
-            left = min(left, job.max_tokens - job.output_length - 1)
-        draft = running.drafter.propose(job.ids, min(LONGEST_DRAFT, left))
-        return list(itertools.takewhile(lambda token: 0 <= token < config.vocab_size, draft))
 
-    def _absorb(self, running: Running, logits: Floats) -> None:
-        """`logits` belong to the last tokens that this job's cache has taken in."""
-        job, accepted = running.job, 0
-        for position, row in enumerate(logits, start=self._read(running) - len(logits) + 1):
-            if job.ending:
-                break
-            if position < job.prompt_length:
-                job.prompt_logprobs.append(Logprobs.of(row, job.ids[position], job.top_logprobs or 0))
-                continue
-            job.prompt_read_at = job.prompt_read_at or time.perf_counter()
-            if job.max_tokens == 0:
-                job.ending = "length"
-                break
-            token = self._sample(job, row)
-            job.record(token, row, self.model.config.context)
-            if running.draft[accepted : accepted + 1] != [token]:
-                break
-            accepted += 1
-        if running.drafter and running.draft:
-            running.drafter.learn(len(running.draft), accepted)
-            job.drafted_tokens += len(running.draft)
-            job.accepted_tokens += accepted
-
-    def _sample(self, job: Job, logits: Floats) -> int:
-        ids, scores = self.model.ops.sample(logits, job.chain, job.ids)
-        best = scores.argmax() if len(ids) > 1 else 0
-        if len(ids) == 0 or not scores.item(best) > -np.inf:
-            raise RushlightError(NOTHING_LEFT)
-        token = int(ids.item(best))
-        self.model.check([token])
-        return token
-
-
-def _resting(job: Job) -> bool:
-    return job.paced and job.output_length >= job.wanted
+@contextmanager
+def _blaming(job: Job) -> Iterator[None]:
+    """What goes wrong inside belongs to this job's reader. A user's sampler stage, for one, may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        job.fail(error)

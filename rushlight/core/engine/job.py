@@ -13,7 +13,7 @@ from rushlight.errors import RushlightError
 
 NO_ID = -1  # stands in `Job.ids` for a row of embeddings
 
-Ending = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Logprobs(NamedTuple):
@@ -34,39 +34,54 @@ class Logprobs(NamedTuple):
         return cls(token, float(shifted[token]), [(other, float(shifted[other])) for other in best])
 
 
+class _Sampled(NamedTuple):
+    place: int  # in the output
+    token: int
+    logprobs: Logprobs | None
+    fills_context: bool
+
+
 @dataclass(eq=False)
 class Job:
     prompt: Sequence[list[int] | Floats]  # runs of ids and of embedding rows [n, hidden]
     chain: Sequence[Stage] = ()  # the best candidate that it leaves is the token, so an empty chain is greedy
     max_tokens: int | None = None  # None runs to the end of the context
     stop_ids: Collection[int] = ()
-    # Hears each output token in whichever thread runs the step, and ends the job by returning True.
-    on_token: Callable[[int], bool] | None = None
+    # Hears each output token and its place, in whichever thread runs the step, and ends the job by returning True.
+    # After Ctrl-C it may hear the latest one again.
+    on_token: Callable[[int, int], bool] | None = None
     top_logprobs: int | None = None  # None computes no log-probabilities
     score_prompt: bool = False  # also give them for every prompt token but the first
     # A paced job never runs ahead of its reader, so a change of `chain` applies to the very next token.
     paced: bool = False
+    # The lengths at which later prompts are likely to part from this one. A state that cannot be rewound is forked
+    # there for the prefix cache. By default it is before the last token, from where the same prompt can run again.
+    checkpoints: Collection[int] | None = None
 
     ids: list[int] = field(init=False)  # the prompt, then the output without its stop id
+    embeddings: dict[int, Floats] = field(init=False)  # by the index of their first row
     prompt_length: int = field(init=False)
     logprobs: list[Logprobs] = field(init=False, default_factory=list)
     prompt_logprobs: list[Logprobs] = field(init=False, default_factory=list)
-    ending: Ending | None = field(init=False, default=None)
+    finish_reason: FinishReason | None = field(init=False, default=None)
     stop_id: int | None = field(init=False, default=None)
     error: Exception | None = field(init=False, default=None)
     wanted: int = field(init=False, default=0)  # output tokens that its reader has asked for
-    reused_tokens: int = field(init=False, default=0)  # of the prompt, found in a cache
+    reused_tokens: int = field(init=False, default=0)  # of the prompt, found in the prefix cache
     drafted_tokens: int = field(init=False, default=0)
     accepted_tokens: int = field(init=False, default=0)
-    # `time.perf_counter` readings: when it left the queue, when its prompt was read, and its latest token.
+    # `time.perf_counter` readings: when it left the queue, when its prefill was done, and its latest token.
     started_at: float | None = field(init=False, default=None)
-    prompt_read_at: float | None = field(init=False, default=None)
+    prefilled_at: float | None = field(init=False, default=None)
     last_token_at: float | None = field(init=False, default=None)
+    _unsettled: _Sampled | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.ids = [
-            token for part in self.prompt for token in (part if isinstance(part, list) else [NO_ID] * len(part))
-        ]
+        self.ids, self.embeddings = [], {}
+        for part in self.prompt:
+            if not isinstance(part, list) and len(part):
+                self.embeddings[len(self.ids)] = part
+            self.ids += part if isinstance(part, list) else [NO_ID] * len(part)
         self.prompt_length = len(self.ids)
 
     @property
@@ -79,30 +94,30 @@ class Job:
 
     def cancel(self) -> None:
         """Safe from any thread. The job leaves the batch before the next step."""
-        self.ending = self.ending or "cancelled"
+        self.finish_reason = self.finish_reason or "cancelled"
 
-    def unread(self, start: int, limit: int, embed: Callable[[list[int]], Floats]) -> list[int] | Floats:
-        """Up to `limit` tokens from position `start`: as ids where all have one, else as rows."""
-        ids = self.ids[start : start + limit]
-        if NO_ID not in ids:
-            return ids
-        rows, stop = [], start + limit
-        for part in self.prompt:
-            if len(piece := part[max(start, 0) : max(stop, 0)]):
-                rows.append(embed(piece) if isinstance(piece, list) else piece)
-            start, stop = start - len(part), stop - len(part)
-        return np.concatenate(rows)
+    def fail(self, error: Exception) -> None:
+        self.error, self.finish_reason, self._unsettled = error, "error", None
 
-    def record(self, token: int, logits: Floats, context: int) -> None:
+    def record(self, token: int, logprobs: Logprobs | None, context: int) -> None:
         self.last_token_at = time.perf_counter()
-        if self.top_logprobs is not None:  # of the stop id too
-            self.logprobs.append(Logprobs.of(logits, token, self.top_logprobs))
-        if token in self.stop_ids:
-            self.stop_id, self.ending = token, "stop"
+        self._unsettled = _Sampled(self.output_length, token, logprobs, len(self.ids) >= context)
+        self.settle()
+
+    def settle(self) -> None:
+        """Enters the latest token everywhere. Each step can be repeated, so this mends whatever Ctrl-C cut short."""
+        if self._unsettled is None:
             return
-        stopped = self.on_token is not None and self.on_token(token)
-        self.ids.append(token)  # after the two above, so that a reader who sees the token finds their results too
-        if stopped:
-            self.ending = "stop"
-        elif self.output_length == self.max_tokens or len(self.ids) > context:
-            self.ending = "length"
+        place, token, logprobs, fills_context = self._unsettled
+        if logprobs:  # of the stop id too
+            self.logprobs[place:] = [logprobs]
+        if token in self.stop_ids:
+            self.stop_id, self.finish_reason = token, "stop"
+        else:
+            stopped = self.on_token is not None and self.on_token(token, place)
+            self.ids[self.prompt_length + place :] = [token]  # last, so that a reader who sees it finds the rest too
+            if stopped:
+                self.finish_reason = "stop"
+            elif place + 1 == self.max_tokens or fills_context:
+                self.finish_reason = "length"
+        self._unsettled = None

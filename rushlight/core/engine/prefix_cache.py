@@ -1,38 +1,81 @@
-"""The caches of finished jobs, kept so that a prompt which starts the same way need not be read again."""
+"""States that jobs have left behind, kept so that a prompt which starts the same way need not be prefilled again."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rushlight.core.cache import Cache
-from rushlight.core.engine.job import NO_ID
+from rushlight.core import machine
+from rushlight.core.backends.state import State
+from rushlight.core.tensors.tensor import Floats, Ints
 
-SPARE_BYTES = 256 << 20  # for all but the newest, which is always kept
-MOST_KEPT = 16
+MOST_KEPT = 32
 
 
 class Prefix(NamedTuple):
-    """A cache and the ids that it holds."""
+    """A state, and the key of each of its rows."""
 
-    ids: Sequence[int]
-    cache: Cache
+    keys: Ints
+    state: State
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many leading tokens two sequences share. Embedding rows match nothing."""
+def row_keys(ids: Sequence[int], embeddings: Mapping[int, Floats], bidirectional: Sequence[range]) -> Ints:
+    """Two sequences that start with the same keys start with the same state.
+
+    A row's key is its id, or a negative hash of its embedding, or of the whole run of rows that it sees.
+    """
+
+    def hashed(data: bytes) -> int:
+        return -2 - int.from_bytes(hashlib.sha256(data).digest()[:8]) // 4
+
+    keys = np.array(ids, np.int64)
+    for first, rows in embeddings.items():
+        keys[first : first + len(rows)] = [hashed(row.tobytes()) for row in rows]
+    for run in bidirectional:
+        keys[run.start : run.stop] = hashed(keys[run.start : run.stop].tobytes())
+    return keys
+
+
+def shared_length(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:
+    """How many leading keys two sequences share."""
     length = min(len(first), len(second))
-    left, right = np.array(first[:length]), np.array(second[:length])
-    differences = np.flatnonzero((left != right) | (left == NO_ID))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
 
 
-class IdleCaches:
+def _covers(longer: Prefix, shorter: Prefix) -> bool:
+    length = len(shorter.keys)
+    return longer.state.resumable(length) == length and shared_length(longer.keys, shorter.keys) == length
+
+
+class PrefixCache:
     def __init__(self) -> None:
-        self.prefixes: list[Prefix] = []  # oldest first
+        self.prefixes: list[Prefix] = []  # least recently used first
 
     def add(self, new: Prefix) -> None:
-        kept = [old for old in self.prefixes if shared_length(old.ids, new.ids) < len(old.ids)]
-        while len(kept) >= MOST_KEPT or sum(old.cache.nbytes for old in kept) > SPARE_BYTES:
-            del kept[0]
-        self.prefixes = [*kept, new]
+        if not len(new.keys):
+            return
+        new = next((old for old in self.prefixes if _covers(old, new)), new)
+        self.prefixes = [*(old for old in self.prefixes if not _covers(new, old)), new][-MOST_KEPT:]
+        self.make_room(0)
+
+    def refresh(self, keys: Ints, lengths: Collection[int]) -> None:
+        """Counts as used the entries that hold just so many of these keys."""
+
+        def used(old: Prefix) -> bool:
+            return len(old.keys) in lengths and shared_length(old.keys, keys) == len(old.keys)
+
+        self.prefixes = sorted(self.prefixes, key=used)
+
+    @property
+    def nbytes(self) -> int:
+        return sum({piece: size for old in self.prefixes for piece, size in old.state.memory().items()}.values())
+
+    def make_room(self, needed: int) -> None:
+        """Evicts until it holds no more than will stay free. The latest entry stays, if `needed` fits beside it."""
+        if (held := self.nbytes) + needed <= machine.SMALL_BYTES:
+            return
+        room = machine.available_memory() + held - needed
+        while self.prefixes and self.nbytes > (room // 2 if len(self.prefixes) > 1 else room):
+            self.prefixes = self.prefixes[1:]

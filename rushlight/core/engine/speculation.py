@@ -1,25 +1,25 @@
-"""Guesses at a job's next tokens.
+"""Speculative decoding: drafts of a job's next tokens.
 
-A step reads the guesses along with the last real token, at little extra cost because the weights are fetched once.
-Each token is still sampled from its own logits, and a guess only counts when it equals the sample, so guessing changes
-the speed and never the output.
+A step runs the drafts along with the last real token, at little extra cost because the weights are fetched once. Each
+token is still sampled from its own logits, and a draft is accepted only when it equals the sample, so speculation
+changes the speed and never the output.
 """
 
 from typing import Protocol
 
-from rushlight.core.models.transformer import BATCH_ROWS, Feed, Transformer
-
-LONGEST_DRAFT = 11  # with the real token, a whole number of the kernels' register tiles
+from rushlight.core.engine.prefix_cache import shared_length
+from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.models.transformer import BATCH_ROWS, Transformer
 
 
 class Drafter(Protocol):
     def propose(self, ids: list[int], limit: int) -> list[int]:
-        """Up to `limit` guesses. `ids` only ever grows between calls."""
+        """Up to `limit` drafts. `ids` only ever grows between calls."""
 
     def learn(self, proposed: int, accepted: int) -> None: ...
 
 
-class Lookup:
+class PromptLookup:
     """Guesses that the text goes on as it did when its last few tokens were last seen."""
 
     KEY = 3
@@ -30,7 +30,7 @@ class Lookup:
         self.indexed = self.KEY
         self.source = 0  # where the last draft was copied from
         self.seen = 0  # len(ids) at that time
-        self.doubt = 0  # each miss demands a longer match before the next draft
+        self.backoff = 0  # each miss demands a longer match before the next draft
 
     def propose(self, ids: list[int], limit: int) -> list[int]:
         for position in range(self.indexed, len(ids)):
@@ -41,7 +41,7 @@ class Lookup:
         matched, self.source = max((self._match(ids, source), source) for source in (carried_on, latest))
         self.seen = len(ids)
         # The longer the text has run alike, the longer it is likely to go on.
-        length = min(limit, matched - self.KEY + 1 - self.doubt)
+        length = min(limit, matched - self.KEY + 1 - self.backoff)
         return ids[self.source : self.source + max(0, length)]
 
     def _match(self, ids: list[int], source: int) -> int:
@@ -49,35 +49,44 @@ class Lookup:
         return next((back for back in range(longest) if ids[source - 1 - back] != ids[-1 - back]), longest)
 
     def learn(self, proposed: int, accepted: int) -> None:
-        self.doubt = max(0, self.doubt - 1) if 2 * accepted >= proposed else min(self.doubt + 1, 8)
+        self.backoff = max(0, self.backoff - 1) if 2 * accepted >= proposed else min(self.backoff + 1, 8)
 
 
 class DraftModel:
-    """Guesses with a smaller model that has the same vocabulary."""
+    """Drafts with a smaller model that has the same vocabulary."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
-        self.cache = model.new_cache()
+        self.state, self.checkpoint = model.new_state(), model.new_state()  # with the last drafts in it, and without
+        self.drafted: list[int] = []  # the ids in `state`
         self.length = 3
         self.rest = 0  # steps to sit out; it doubles with each miss in a row
         self.misses = 0
 
     def propose(self, ids: list[int], limit: int) -> list[int]:
-        model, guesses = self.model, list[int]()
+        model, drafted = self.model, list(ids)
         self.rest -= 1
-        limit = min(limit, self.length, model.config.context - len(ids))
-        # Every guess before the newest token was accepted, or the step would have ended there.
-        self.cache.truncate(min(self.cache.length, model.prefix_slots + len(ids) - 1))
-        unread = ids[self.cache.length - model.prefix_slots :]
-        if self.rest >= 0 or limit < 1 or not all(0 <= token < model.config.vocab_size for token in unread):
-            return guesses
-        while len(unread) > BATCH_ROWS:
-            model.logits([Feed(self.cache, unread[:BATCH_ROWS], outputs=0)])
-            unread = unread[BATCH_ROWS:]
-        while len(guesses) < limit:
-            unread = [int(model.logits([Feed(self.cache, unread)])[0].argmax())]
-            guesses += unread
-        return guesses
+        limit = min(limit, self.length, model.spec.context - len(ids))
+        unread = ids[self.checkpoint.length :]
+        if self.rest >= 0 or limit < 1 or not all(0 <= token < model.spec.vocab_size for token in unread):
+            return []
+        self._keep_accepted(ids)
+        while len(drafted) < len(ids) + limit:
+            stop = min(len(drafted), self.state.length + BATCH_ROWS)
+            logits = model.logits([SequenceInput(self.state, drafted, stop, outputs=int(stop == len(drafted)))])
+            self.state.commit()
+            if stop == len(ids):
+                self.checkpoint, self.drafted = self.state.fork(stop), drafted
+            if stop == len(drafted):
+                drafted.append(int(model.ops.read(logits)[0].argmax()))
+        return drafted[len(ids) :]
+
+    def _keep_accepted(self, ids: list[int]) -> None:
+        """A state that cannot be cut back to the last accepted draft goes back to before the first."""
+        known = min(self.checkpoint.length, len(ids) - 1)
+        accepted = known + shared_length(self.drafted[known:], ids[known:-1])
+        source = max(self.state, self.checkpoint, key=lambda state: state.resumable(accepted))
+        self.state = source.fork(source.resumable(accepted))
 
     def learn(self, proposed: int, accepted: int) -> None:
         self.length = self.length + 1 if accepted == proposed else max(1, (self.length + accepted) // 2)

@@ -15,7 +15,8 @@ from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.huggingface import WEIGHT_FILES, read_weights
 from rushlight.core.formats.identify import identify
 from rushlight.core.models.families import families, family_of
-from rushlight.core.models.family import Family, Header
+from rushlight.core.models.family import Family, split_name
+from rushlight.core.models.header import Header
 from rushlight.core.models.prefix import with_prefix_computed
 from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
@@ -58,7 +59,7 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
     for name, (a, b) in factors.items():
         if name == "cls.weight" and name not in tensors:  # BERT's pooler, which only a cross-encoder keeps
             continue
-        if name not in tensors or tensors[name].shape != (len(b), a.shape[1]):
+        if name not in tensors or (tensors[name].rows, tensors[name].columns) != (len(b), a.shape[1]):
             raise RushlightError(
                 f"{path} is for another model: this one has no {quoted(name)} of {len(b)}x{a.shape[1]}"
             )
@@ -69,13 +70,13 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
     return Checkpoint(base.metadata, tensors, tuple(files))
 
 
-def _renamed(base: Checkpoint, name: str, tensor: Tensor) -> dict[str, Tensor]:
+def _renamed(base: Checkpoint, name: str, tensor: Tensor, *, columns: bool = True) -> dict[str, Tensor]:
     """An adapter names modules as its base's folder did, which may be that of any family with this architecture."""
     errors = []
     for family in families():
         if family.architecture == base.metadata["general.architecture"]:
             try:
-                return renamed(family, Header(base), {name: tensor})
+                return renamed(family, Header(base), {name: tensor}, columns=columns)
             except RushlightError as error:
                 errors.append(error)
     raise RushlightError(f"the adapter is for another model: {errors[0]}")
@@ -147,8 +148,10 @@ def _read_peft(path: Path, family: Family, base: Checkpoint) -> tuple[Factors, d
             a, b = b.T, a.T
         rank = _rank(a, b, path)
         scale = _alpha(config, module) / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
-        for name, part in _renamed(base, f"{module}.weight", Tensor.from_floats(b * scale)).items():
-            factors[name] = a, part.floats()
+        for name, part in _renamed(base, f"{module}.weight", Tensor.from_floats(b * scale), columns=False).items():
+            order = family.column_order(split_name(name)[0], Header(base))
+            fits = order is not None and len(order) == a.shape[1]  # if not, its shape is refused later
+            factors[name] = a[:, order] if fits else a, part.floats()
     whole: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         whole |= _renamed(base, name.replace(".base_layer.", "."), tensor)

@@ -14,7 +14,7 @@ from typing import Any
 from rushlight.core.formats.conversion import convert
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
 from rushlight.core.models.families import family_of_config
-from rushlight.core.models.family import MAX_LAYERS
+from rushlight.core.models.header import MAX_LAYERS
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Tensor, TensorType

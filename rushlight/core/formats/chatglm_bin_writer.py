@@ -5,58 +5,56 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.config import Config
 from rushlight.core.formats.chatglm_bin import ALIGNMENT, LAYOUTS, MAGIC, PREFIX, TYPES, Layout
 from rushlight.core.models.families import family_of
-from rushlight.core.models.family import Header
+from rushlight.core.models.header import Header
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 
-def bin_type_id(checkpoint: Checkpoint, config: Config, kind: TensorType) -> int:
+def bin_type_id(checkpoint: Checkpoint, spec: ModelSpec, kind: TensorType) -> int:
     """chatglm.cpp's number for this family. Refuses a model or a type that such a file cannot hold."""
     dialect = checkpoint.metadata.get("tokenizer.rushlight.dialect")
+    alibi = bool(family_of(checkpoint).scoring(Header(checkpoint)).alibi_slopes)
     for type_id, layout in LAYOUTS.items():
         if layout.dialect == {"codegeex2": "chatglm2"}.get(str(dialect), dialect) and (
-            layout.config.get("alibi", False) == bool(config.alibi_slopes)
-            and config.family.removesuffix("1") == layout.config["model_type"]
+            layout.config.get("alibi", False) == alibi and spec.family.removesuffix("1") == layout.config["model_type"]
         ):
             if kind not in TYPES:
                 raise RushlightError(f"a .bin file can be {', '.join(each.name for each in TYPES)}, not {kind.name}")
             return type_id
-    raise RushlightError(
-        f"chatglm.cpp's .bin is for ChatGLM, Baichuan and InternLM, not {config.family}; write a .gguf"
-    )
+    raise RushlightError(f"chatglm.cpp's .bin is for ChatGLM, Baichuan and InternLM, not {spec.family}; write a .gguf")
 
 
 def bin_contents(
-    checkpoint: Checkpoint, config: Config, kind: TensorType, tokenizer: bytes, special_ids: dict[str, int]
+    checkpoint: Checkpoint, spec: ModelSpec, kind: TensorType, tokenizer: bytes, special_ids: dict[str, int]
 ) -> list[bytes | Tensor]:
     """The file's parts in order. No tensor is read. Every matrix must be of type `kind`."""
-    type_id = bin_type_id(checkpoint, config, kind)
+    type_id = bin_type_id(checkpoint, spec, kind)
     layout, header = LAYOUTS[type_id], Header(checkpoint)
     version, record = max(layout.records.items())
     prefix = checkpoint.tensors.get("prefix_kv.weight")
     fields = {
         "dtype": kind,
-        "vocab": config.vocab_size,
-        "hidden": config.hidden,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "layers": config.layers,
-        "ffn": config.ffn,
-        "eps": config.norm_eps,
+        "vocab": spec.vocab_size,
+        "hidden": spec.hidden,
+        "heads": spec.heads,
+        "kv_heads": spec.kv_heads,
+        "layers": header.layers,
+        "ffn": spec.ffn,
+        "eps": header.norm_eps,
         "prefix": prefix.shape[2] if prefix else 0,
         "theta": header.number("rope.freq_base", 1e4),
-        "context": config.context,
+        "context": spec.context,
     } | {name: special_ids.get(name, -1) for name in ("bos", "eos", "pad", "sep")}
-    for name, implied in {"theta": 1e4, "eps": layout.eps, "kv_heads": config.heads}.items():
+    for name, implied in {"theta": 1e4, "eps": layout.eps, "kv_heads": spec.heads}.items():
         if name not in record and not np.isclose(fields[name], implied, atol=0):
             raise RushlightError(f"this family's .bin has no place for {name} = {fields[name]:g}; write a .gguf")
-    if header.get("rope.scaling.type", "none") != "none" or config.head_dim * config.heads != config.hidden:
-        raise RushlightError("a .bin has no place for this model's rotary scaling or head size; write a .gguf")
+    if header.get("rope.scaling.type", "none") != "none" or spec.head_dim * spec.heads != spec.hidden:
+        raise RushlightError("a .bin has no place for this model's RoPE scaling or head size; write a .gguf")
 
     start = struct.pack(f"<4sii{''.join(record.values())}", MAGIC, type_id, version, *map(fields.get, record))
     parts: list[bytes | Tensor] = [start, struct.pack("<i", len(tokenizer)), tokenizer]

@@ -3,18 +3,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from rushlight.core.formats.repacking import merge_row_scales
-from rushlight.core.models.family import Family, Header
+from rushlight.core.models.family import Family, split_name
+from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
-KEPT_AS_F32 = ("position_embd.weight", "token_types.weight", "ffn_gate_inp.weight")  # and every vector
+# Every vector is kept so too.
+KEPT_AS_F32 = ("position_embd.weight", "token_types.weight", "_inp.weight", "_inp_shexp.weight", "conv1d.weight")
 
 
 def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
@@ -33,8 +36,8 @@ def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
     return Checkpoint(metadata, tensors, source.files)
 
 
-def renamed(family: Family, header: Header, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under GGUF's names, with their rows in GGUF's order. Whatever is known to play no part is dropped."""
+def renamed(family: Family, header: Header, stored: Mapping[str, Tensor], *, columns: bool = True) -> dict[str, Tensor]:
+    """Under GGUF's names, with their rows and `columns` in GGUF's order. What is known to play no part is dropped."""
     tensors = {}
     for stored_name, tensor in stored.items():
         name = family.tensor_name(stored_name)
@@ -42,12 +45,24 @@ def renamed(family: Family, header: Header, stored: Mapping[str, Tensor]) -> dic
             continue
         if tensor.type.name in ("F64", "I8", "I16", "I32", "I64"):
             raise RushlightError(f"tensor {quoted(stored_name)} has type {tensor.type.name}, which is not supported")
-        module, _, suffix = name.rpartition(".")
+        module, suffix = split_name(name)
+        if len(tensor.shape) == 3 and tensor.shape[1] == 1 and "conv" in module:  # depthwise: [channels, 1, taps]
+            tensor = replace(tensor, shape=tensor.shape[::2])
+        if columns and suffix == ".weight":
+            tensor = _with_columns_ordered(family, header, module, tensor)
         for part, order in family.row_orders(module, tensor.shape, header).items():
-            if f"{part}.{suffix}" in tensors:
-                raise RushlightError(f"the model holds tensor {part}.{suffix} twice")
-            tensors[f"{part}.{suffix}"] = tensor if order is None else views.selected(tensor, order)
+            if part + suffix in tensors:
+                raise RushlightError(f"the model holds tensor {part}{suffix} twice")
+            tensors[part + suffix] = tensor if order is None else views.selected(tensor, order)
     return tensors
+
+
+def _with_columns_ordered(family: Family, header: Header, module: str, tensor: Tensor) -> Tensor:
+    if (order := family.column_order(module, header)) is None:
+        return tensor
+    if tensor.columns != len(order) or tensor.type not in views.PLAIN_TYPES:
+        raise RushlightError(f"tensor {module}.weight should have rows of {len(order)} floats")
+    return views.selected_columns(tensor, order)
 
 
 def _with_experts_stacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

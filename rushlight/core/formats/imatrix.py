@@ -12,6 +12,7 @@ import numpy as np
 
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
+from rushlight.core.models.fused import parts_of
 from rushlight.core.tensors.fields import quoted
 from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError
@@ -38,7 +39,7 @@ def read_imatrix(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Floats]
     if not sums:
         raise RushlightError(f"{path} is not an importance matrix; to calibrate on a text, use --calibrate")
     importance = {}
-    for name, values in sums.items():
+    for name, values in ((part, values) for stored, values in sums.items() for part in parts_of(stored)):
         tensor = tensors.get(name)
         if tensor is None or len(tensor.shape) < 2 or values.size != tensor.rows // tensor.shape[-2] * tensor.columns:
             raise RushlightError(f"{path} is for another model: this one has no {quoted(name)} of that size")

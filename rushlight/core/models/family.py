@@ -1,24 +1,35 @@
 """What a family may state about itself. The defaults suit a Llama-shaped decoder, so each says only what differs.
 
 A family has two halves. One turns a Hugging Face model into GGUF's keys, names and conventions, as llama.cpp's
-converter does. The other, `configure`, reads those keys into a `Config`, whatever file they came from.
+converter does. The other reads those keys and puts the layers together, whatever file they came from.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rushlight.core.config import Activation, Config
-from rushlight.core.models import scaling
+from rushlight.core.backends.ops import Routing, Scoring
+from rushlight.core.backends.state import KV
+from rushlight.core.layers.attention import Attention
+from rushlight.core.layers.ends import Embedding, Head
+from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.layers.mlp import MLP, Activation
+from rushlight.core.layers.moe import MoE
+from rushlight.core.layers.norm import Norm
+from rushlight.core.layers.residual import Block, PreNorm
+from rushlight.core.layers.rope import Rope
+from rushlight.core.layers.weights import LayerSpec
+from rushlight.core.models import rope_scaling
+from rushlight.core.models.header import MAX_EXPERTS, MAX_LAYERS, Header
+from rushlight.core.models.spec import Kind, ModelSpec
+from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Ints, Tensor
 from rushlight.errors import RushlightError
-
-MAX_LAYERS = MAX_HEADS = MAX_HEAD_DIM = MAX_EXPERTS = 1024
 
 ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -32,26 +43,10 @@ ROOTS = re.compile(r"((base_model|model|language_model|transformer|bert|roberta)
 RowOrders = dict[str, Ints | None]
 
 
-class Header(Fields):
-    """A checkpoint's `{architecture}.*` keys, without that prefix."""
-
-    def __init__(self, checkpoint: Checkpoint, defaults: Mapping[str, Any] | None = None) -> None:
-        prefix = f"{checkpoint.metadata['general.architecture']}."
-        own = {key.removeprefix(prefix): value for key, value in checkpoint.metadata.items() if key.startswith(prefix)}
-        super().__init__({**(defaults or {}), **own}, "the model's header")
-        self.tensors = checkpoint.tensors
-        self.layers = self.integer("block_count", most=MAX_LAYERS)
-        self.hidden = self.integer("embedding_length")
-        self.heads = self.integer("attention.head_count", most=MAX_HEADS)
-        self.kv_heads = self.integer("attention.head_count_kv", self.heads, most=self.heads)
-        self.head_dim = self.integer("attention.key_length", self.hidden // self.heads, most=MAX_HEAD_DIM)
-        if self.heads % self.kv_heads:
-            raise RushlightError(f"the model's {self.heads} heads cannot share {self.kv_heads} key heads evenly")
-
-    def require(self, *names: str) -> None:
-        for name in names:
-            if name not in self.tensors:
-                raise RushlightError(f"the model has no tensor {name}")
+def split_name(name: str) -> tuple[str, str]:
+    """A tensor's module, and its suffix: ".weight", ".bias" or none."""
+    module, _, suffix = name.rpartition(".")
+    return (module, f".{suffix}") if suffix in ("weight", "bias") else (name, "")
 
 
 def head_rows(shape: tuple[int, ...], *axes: int) -> Ints:
@@ -64,21 +59,26 @@ def head_rows(shape: tuple[int, ...], *axes: int) -> Ints:
 
 
 def paired(rows: Ints) -> Ints:
-    """Reorders the rows of heads, [..., head_dim], so that rotary's partners i and i + head_dim / 2 are neighbours."""
+    """Reorders the rows of heads, [..., head_dim], so that RoPE's partners i and i + head_dim / 2 are neighbours."""
     if rows.shape[-1] % 2:
-        raise RushlightError(f"rotary positions need heads of an even size, not {rows.shape[-1]}")
+        raise RushlightError(f"RoPE needs heads of an even size, not {rows.shape[-1]}")
     return rows.reshape(-1, 2, rows.shape[-1] // 2).swapaxes(1, 2).ravel()
 
 
 class Family:
     architecture: str  # GGUF's `general.architecture`
     model_types: tuple[str, ...] = ()  # config.json's `model_type`
+
+    kind: Kind = "decoder"
     activation: Activation = "silu"
-    centred_norm = False
-    adjacent_pairs = False  # rotary turns dimensions (2i, 2i + 1) of a head, rather than (i, i + half)
+    gated = True  # the MLP is SwiGLU or GeGLU
+    layer_norm = False  # rather than RMSNorm
+    qk_norm = False  # each query and key head is normed
+    result_norms = False  # so is each branch's result
+    adjacent_pairs = False  # RoPE pairs dimensions (2i, 2i + 1) of a head, rather than (i, i + half)
+    mrope_sections: tuple[int, ...] = ()
     window_period = 0  # every layer but each nth has the sliding window; 0 is every layer
     header_defaults: Mapping[str, Any] = {}  # for keys that early GGUF files lack
-    required: tuple[str, ...] = ()  # modules of each block that the transformer would otherwise take as optional
 
     aliases: Mapping[str, str] = {}  # the family's own config keys, and the usual names for them
     defaults: Mapping[str, Any] = {}  # for keys that a config may leave out
@@ -106,7 +106,11 @@ class Family:
         return config.get("model_type") in self.model_types
 
     def settings(self, config: Fields) -> Fields:
-        """The config under the usual names, with its defaults filled in."""
+        """The config under the usual names, with its defaults filled in. Of a multimodal one, its text model's."""
+        if "text_config" in config:
+            text = config.section("text_config")
+            tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings", False) else {}
+            config = Fields({**text.values, **tied}, text.source)
         config = config.with_defaults(self.defaults)
         aliased = {usual: config.get(own) for own, usual in self.aliases.items() if own in config}
         config = Fields({**config.values, **aliased}, config.source)
@@ -115,8 +119,8 @@ class Family:
 
     def metadata(self, config: Fields) -> dict[str, Any]:
         """The `{architecture}.*` keys, without that prefix."""
-        heads, head_dim = config.integer("num_attention_heads"), scaling.head_size(config)
-        eps = "attention.layer_norm_epsilon" if self.centred_norm else "attention.layer_norm_rms_epsilon"
+        heads, head_dim = config.integer("num_attention_heads"), rope_scaling.head_size(config)
+        eps = "attention.layer_norm_epsilon" if self.layer_norm else "attention.layer_norm_rms_epsilon"
         keys: dict[str, Any] = {
             "block_count": config.integer("num_hidden_layers", most=MAX_LAYERS),
             "context_length": config.integer("max_position_embeddings"),
@@ -133,28 +137,29 @@ class Family:
         return keys | self.position_metadata(config)
 
     def position_metadata(self, config: Fields) -> dict[str, Any]:
-        return scaling.rotary_metadata(config)
+        return rope_scaling.rope_metadata(config, self.mrope_sections)
 
     def extra_tensors(self, config: Fields) -> dict[str, Tensor]:
         """What GGUF keeps in tensors and Hugging Face in the config."""
-        return scaling.factor_tensors(config)
+        return rope_scaling.factor_tensors(config)
 
     def folder_metadata(self, folder: Path, config: Fields) -> dict[str, Any]:
         """Whatever only the other files of a Hugging Face folder reveal."""
         return {}
 
     def tensor_name(self, stored: str) -> str | None:
+        """A bare name, such as A_log, gets no suffix unless it is a stack of experts."""
         name = ROOTS.sub("", stored, count=1)
         if re.fullmatch(self.ignored, name):
             return None
-        module, _, suffix = name.rpartition(".")
-        if suffix in ("weight", "bias"):
-            if module in self.names:
-                return f"{self.names[module]}.{suffix}"
-            if found := re.fullmatch(rf"{self.block}\.(\d{{1,9}})\.(.*?)(?:(?<=experts)(\.\d{{1,9}})(.*))?", module):
-                index, head, expert, tail = found.groups("")
-                if head + tail in self.block_names:
-                    return f"blk.{index}.{self.block_names[head + tail]}{expert}.{suffix}"
+        module, suffix = split_name(name)
+        if module in self.names:
+            return self.names[module] + suffix
+        if found := re.fullmatch(rf"{self.block}\.(\d{{1,9}})\.(.*?)(?:(?<=experts)(\.\d{{1,9}})(.*))?", module):
+            index, head, expert, tail = found.groups("")
+            if head + tail in self.block_names:
+                own = self.block_names[head + tail]
+                return f"blk.{index}.{own}{expert}{suffix or ('.weight' if own.endswith('_exps') else '')}"
         raise RushlightError(f"tensor {quoted(stored)} has no place in a {self.architecture} model")
 
     def row_orders(self, module: str, shape: tuple[int, ...], header: Header) -> RowOrders:
@@ -164,6 +169,10 @@ class Family:
         """
         return {module: None}
 
+    def column_order(self, module: str, header: Header) -> Ints | None:
+        """The same for the columns of its weight and of a LoRA adapter's A."""
+        return None
+
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
         """Any other change to the renamed tensors. It may add to the checkpoint's `metadata`."""
         return tensors
@@ -172,43 +181,83 @@ class Family:
         """The last step of opening a file of any format: the place for a dialect and sampling defaults."""
         return checkpoint
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        """`context` is what the user asked for, if anything."""
-        table = header.tensors["token_embd.weight"]
-        context = context or scaling.default_context(header, header.tensors)
-        experts = header.integer("expert_count", 0, least=0, most=MAX_EXPERTS)
-        header.assume({"attention.value_length": header.head_dim})
-        eps = header.first("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
-        return Config(
+    def spec(self, h: Header) -> ModelSpec:
+        h.assume({"attention.value_length": h.head_dim})
+        embed, experts = self.embedding(h), h.integer("expert_count", 0, least=0, most=MAX_EXPERTS)
+        return ModelSpec(
             family=self.architecture,
-            vocab_size=table.rows,
-            context=context,
-            hidden=header.hidden,
-            layers=header.layers,
-            heads=header.heads,
-            kv_heads=header.kv_heads,
-            head_dim=header.head_dim,
-            ffn=header.integer(header.first("expert_feed_forward_length", "feed_forward_length")),
-            norm_eps=header.number(eps, least=0),
-            centred_norm=self.centred_norm,
-            activation=_activation(header, "hidden_activation") if "hidden_activation" in header else self.activation,
-            mask="causal" if header.flag("attention.causal", True) else "full",
-            rotaries=(scaling.rotary(header, header.tensors, header.head_dim, context, adjacent=self.adjacent_pairs),),
-            windows=self.windows(header),
-            attention_scale=header.number("attention.scale", 0, least=0) or None,
-            attention_cap=header.number("attn_logit_softcapping", 0, least=0),
-            logit_cap=header.number("final_logit_softcapping", 0, least=0),
+            kind=self.kind if h.flag("attention.causal", True) else "encoder",
+            context=h.context,
+            embed=embed,
+            layers=tuple(self.layer(h, index) for index in range(h.layers)),
+            norm=self.final_norm(h),
+            head=Head(h.hidden, embed.vocab_size, h.number("final_logit_softcapping", 0, least=0)),
+            positions=self.positions(),
+            heads=h.heads,
+            kv_heads=h.kv_heads,
+            head_dim=h.head_dim,
+            ffn=max(h.per_layer(h.first("expert_feed_forward_length", "feed_forward_length"))),
             experts=experts,
-            experts_used=header.integer("expert_used_count", most=experts) if experts else 0,
-            normalize_experts=header.flag("expert_weights_norm", True),
+            experts_used=h.integer("expert_used_count", most=experts) if experts else 0,
         )
 
-    def windows(self, header: Header) -> tuple[int, ...]:
-        window, key = header.integer("attention.sliding_window", 0, least=0), "attention.sliding_window_pattern"
-        if isinstance(header.get(key), list):
-            return tuple(window if slides else 0 for slides in header.series(key, length=header.layers))
-        period = header.integer(key, self.window_period, least=0, most=MAX_LAYERS)
-        return (window,) * (period - 1) + (0,) if period else (window,)
+    def embedding(self, h: Header) -> Embedding:
+        return Embedding(h.tensors["token_embd.weight"].rows, h.hidden)
+
+    def layer(self, h: Header, index: int) -> LayerSpec:
+        after = [self.norm(h, name) if self.result_norms else None for name in ("post_attention_norm", "post_ffw_norm")]
+        return Block(
+            PreNorm(self.norm(h, "attn_norm"), self.attention(h, index), after[0]),
+            PreNorm(self.norm(h, "ffn_norm"), self.feed_forward(h, index), after[1]),
+        )
+
+    def final_norm(self, h: Header) -> Norm | None:
+        return self.norm(h, "output_norm")
+
+    def norm(self, h: Header, name: str, width: int | None = None) -> Norm:
+        return Norm(name, width or h.hidden, h.norm_eps, self.layer_norm)
+
+    def attention(self, h: Header, index: int) -> Attention:
+        window = self.window(h, index)
+        if window and self.kind != "encoder" and not h.flag("attention.causal", True):
+            raise RushlightError("an encoder with a sliding window is not supported")
+        # A window that the context never fills would only stand in the way of the prefix cache.
+        kv = KV(h.kv_heads_by_layer[index] or h.kv_heads, h.head_dim, h.head_dim, window if window < h.context else 0)
+        norms = [self.norm(h, f"attn_{name}_norm", h.head_dim) if self.qk_norm else None for name in "qk"]
+        return Attention(h.hidden, h.heads, kv, self.scoring(h), self.rope(h, index), norms[0], norms[1])
+
+    def window(self, h: Header, index: int) -> int:
+        window = h.integer("attention.sliding_window", 0, least=0)
+        return window if h.pattern("attention.sliding_window_pattern", self.window_period, index) else 0
+
+    def scoring(self, h: Header) -> Scoring:
+        scale = h.number("attention.scale", 0, least=0) or h.head_dim**-0.5
+        return Scoring(scale, h.number("attn_logit_softcapping", 0, least=0))
+
+    def rope(self, h: Header, index: int) -> Rope | None:
+        if self.mrope_sections:
+            h.get("rope.dimension_sections")  # they tell apart only the rows of a picture
+        return rope_scaling.scaled_rope(h, h.tensors, h.head_dim, h.context, adjacent=self.adjacent_pairs)
+
+    def positions(self) -> Callable[[SequenceInput], Ints] | None:
+        """What makes `SequenceInput.positions`, if they are not the rows' indices."""
+        return None
+
+    def feed_forward(self, h: Header, index: int) -> LayerSpec:
+        if h.integer("expert_count", 0, least=0):
+            return self.moe(h)
+        return self.mlp(h, h.per_layer("feed_forward_length")[index])
+
+    def mlp(self, h: Header, width: int, suffix: str = "") -> MLP:
+        activation = _activation(h, "hidden_activation") if "hidden_activation" in h else self.activation
+        return MLP(h.hidden, width, activation, self.gated, suffix)
+
+    def moe(self, h: Header) -> MoE:
+        experts = h.integer("expert_count", most=MAX_EXPERTS)
+        expert = self.mlp(h, h.integer(h.first("expert_feed_forward_length", "feed_forward_length")), "_exps")
+        return MoE(
+            experts, expert, Routing(h.integer("expert_used_count", most=experts), h.flag("expert_weights_norm", True))
+        )
 
 
 def _activation(settings: Fields, key: str) -> Activation:
@@ -217,15 +266,26 @@ def _activation(settings: Fields, key: str) -> Activation:
     return ACTIVATIONS[settings.text(key)]
 
 
+def layer_kinds(config: Fields, special: str) -> list[bool]:
+    """Which layers are of the special kind. The rest must have full attention."""
+    kinds = config.series("layer_types", length=config.integer("num_hidden_layers"))
+    if any(kind not in (special, "full_attention") for kind in kinds):
+        config.assume({"layer_types": None})
+    return [kind == special for kind in kinds]
+
+
+def with_norms_from_one(tensors: dict[str, Tensor], but: str | tuple[str, ...] = ()) -> dict[str, Tensor]:
+    """For norms that multiply by one more than their weights. GGUF has the 1 added."""
+    norms = [name for name in tensors if name.endswith("norm.weight") and not name.endswith(but)]
+    return tensors | {name: views.mapped(tensors[name], lambda weight: weight + 1) for name in norms}
+
+
 def window_metadata(config: Fields, slides: list[bool] | None = None) -> dict[str, Any]:
     """The keys for a config's sliding window. `slides` says which layers have it where the config does not."""
     if "sliding_window" not in config:
         return {}
     if "layer_types" in config:
-        kinds = config.series("layer_types", length=config.integer("num_hidden_layers"))
-        if any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
-            config.assume({"layer_types": None})
-        slides = [kind == "sliding_attention" for kind in kinds]
+        slides = layer_kinds(config, "sliding_attention")
     keys = {"attention.sliding_window": config.integer("sliding_window", least=0)}
     return keys if slides is None else keys | {"attention.sliding_window_pattern": slides}
 

@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.models.family import Header
+from rushlight.core.backends.ops import Rows, Span
+from rushlight.core.backends.state import State
+from rushlight.core.layers.weights import Weights
+from rushlight.core.models.header import Header
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.errors import RushlightError
@@ -29,6 +32,26 @@ def with_prefix_computed(checkpoint: Checkpoint) -> Checkpoint:
         raise RushlightError("the P-Tuning prefix is incomplete, or was made for a model of another shape") from None
     rest = {name: tensor for name, tensor in tensors.items() if not name.startswith("prefix.")}
     return replace(checkpoint, tensors=rest | {"prefix_kv.weight": Tensor.from_floats(prefix)})
+
+
+def with_prefix(state: State, w: Weights) -> State:
+    """An empty state, with the model's prefix in its KV caches if it has one. RoPE is already in the keys."""
+    if "prefix_kv.weight" not in w:
+        return state
+    caches, layout = w.inventory.kv_caches, w.inventory.layout
+    if w.inventory.scratch_kv or not layout.rewinds or len({cache.spec for cache in caches}) != 1:
+        raise RushlightError("a P-Tuning prefix needs a decoder whose layers all attend alike, with no window")
+    prefix = w.floats("prefix_kv.weight", 2 * len(caches), caches[0].spec.heads, None, caches[0].spec.key_dim)
+    slots = prefix.shape[2]
+
+    def store(*kv: Rows) -> Rows:
+        for cache, k, v in zip(caches, kv[::2], kv[1::2], strict=True):
+            w.ops.store_kv(k, v, cache)
+        return kv[0]
+
+    w.ops.compile(store)([Span(state, slots)], *prefix.swapaxes(1, 2).reshape(len(prefix), slots, -1))
+    state.commit()
+    return state.as_prefix()
 
 
 def _linear(x: Floats, network: dict[str, Tensor], name: str) -> Floats:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.config import Config
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant.encode import converted
 from rushlight.core.quant.presets import FLOATS, TABLE, matrices, plan_for, preset_name
 from rushlight.core.quant.workers import Workers
@@ -15,9 +15,9 @@ from rushlight.errors import log
 __all__ = ["quantize_checkpoint", "warn_of_second_rounding"]
 
 
-def quantize_checkpoint(checkpoint: Checkpoint, config: Config, type_name: str, threads: int | None) -> Checkpoint:
+def quantize_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, type_name: str, threads: int | None) -> Checkpoint:
     """The model as `quantize --type` would write it. Rows are encoded as they are read, and an adapter stays apart."""
-    plan, workers = plan_for(checkpoint.tensors, config, preset_name(type_name)), Workers(threads)
+    plan, workers = plan_for(checkpoint.tensors, spec, preset_name(type_name)), Workers(threads)
     warn_of_second_rounding(checkpoint)
     if fallbacks := sorted({f"{wanted.name} to {plan.types[name].name}" for name, wanted in plan.fallbacks.items()}):
         log.warning("where rows do not fit a type's blocks, it falls back: %s", ", ".join(fallbacks))

@@ -1,6 +1,6 @@
 """Rounding with error feedback, as in GPTQ, into ordinary blocks.
 
-A row's cost is `e @ H @ e` for its error e, where H is the covariance of the matrix's inputs. Factored as
+A row's cost is `e @ H @ e` for its error e, where the Hessian H is x.T @ x of the matrix's inputs. Factored as
 H = (I + F) diag(D) (I + F).T with F strictly upper triangular, that cost is the sum over columns j of
 `D[j] * (e[j] + e[:j] @ F[:j, j])**2`. So columns are rounded in turn, each aiming to cancel the errors before it.
 
@@ -21,13 +21,13 @@ from rushlight.core.tensors.tensor import Bytes, Floats, Ints, TensorType
 TRIES = 64
 
 
-def damped(covariance: Floats, tokens: int, damping: float) -> Floats:
+def damped(hessian: Floats, tokens: int, damping: float) -> Floats:
     """In place. The fewer the tokens, the less it is trusted. A few huge inputs do not count towards the scale."""
-    diagonal = covariance.diagonal()
+    diagonal = hessian.diagonal()
     typical = float(np.minimum(diagonal, np.percentile(diagonal, 99)).mean()) or float(diagonal.mean()) or 1.0
-    share = damping + len(covariance) / (4 * max(1, tokens))
-    np.fill_diagonal(covariance, diagonal * (1 + 1e-4) + share * typical)
-    return covariance
+    share = damping + len(hessian) / (4 * max(1, tokens))
+    np.fill_diagonal(hessian, diagonal * (1 + 1e-4) + share * typical)
+    return hessian
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class _Factors:
     carried: list[Floats]  # for each group, [earlier columns, size]: how their errors move its best values
 
 
-def _factor(covariance: Floats, size: int) -> _Factors:
-    importance = covariance.diagonal().reshape(-1, size)
-    order = np.argsort(-importance, kind="stable") + np.arange(0, len(covariance), size)[:, None]
+def _factor(hessian: Floats, size: int) -> _Factors:
+    importance = hessian.diagonal().reshape(-1, size)
+    order = np.argsort(-importance, kind="stable") + np.arange(0, len(hessian), size)[:, None]
     order = order[np.argsort(-importance.sum(axis=1), kind="stable")]
     backwards = order.ravel()[::-1]
-    upper = np.linalg.cholesky(covariance[np.ix_(backwards, backwards)])[::-1, ::-1]
+    upper = np.linalg.cholesky(hessian[np.ix_(backwards, backwards)])[::-1, ::-1]
     costs = upper.diagonal() ** 2
     upper /= upper.diagonal().copy()
     groups = [slice(start, start + size) for start in range(0, len(upper), size)]
@@ -52,19 +52,19 @@ def _factor(covariance: Floats, size: int) -> _Factors:
     return _Factors(order, costs.reshape(order.shape), within, carried)
 
 
-class Feedback:
+class GPTQ:
     """Encodes rows of the matrices that read one input. Call `prepare` for a type before threads share it."""
 
-    def __init__(self, covariance: Floats) -> None:
-        self.covariance = covariance
-        self._factors = cache(partial(_factor, covariance))
+    def __init__(self, hessian: Floats) -> None:
+        self.hessian = hessian
+        self._factors = cache(partial(_factor, hessian))
 
     def prepare(self, kind: TensorType) -> None:
         if kind in FORMATS:
             self._factors(FORMATS[kind].group)
 
     def cost(self, errors: Floats) -> float:
-        return float(np.vdot(errors @ self.covariance, errors))
+        return float(np.vdot(errors @ self.hessian, errors))
 
     def encode(self, rows: Floats, kind: TensorType) -> Bytes:
         if kind not in FORMATS:

@@ -1,6 +1,6 @@
-"""Runs many windows of text through a model one block at a time, so that only one block's weights are in memory.
+"""Runs many windows of text through a model one layer at a time, so that only one layer's weights are in memory.
 
-A stream is the rows of all windows, end to end, between two blocks: [windows * length, hidden].
+A stream is the rows of all windows, end to end, between two layers: [windows * length, hidden].
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rushlight.core.backends.ops import Ops, Rows, Span
-from rushlight.core.cache import CacheShape
-from rushlight.core.config import Config
-from rushlight.core.models.block import Block
-from rushlight.core.models.transformer import Feed, Transformer
-from rushlight.core.models.weights import Weights
+from rushlight.core.backends.state import StateLayout
+from rushlight.core.layers.inputs import Pass, SequenceInput
+from rushlight.core.layers.norm import optional
+from rushlight.core.layers.weights import Weights
+from rushlight.core.models.spec import ModelSpec
+from rushlight.core.models.transformer import input_rows
 from rushlight.core.tasks.perplexity import divergence, log_softmax
 from rushlight.core.tensors.tensor import Floats, Tensor
 
@@ -23,102 +24,84 @@ Tensors = Mapping[str, Tensor]
 @dataclass(frozen=True)
 class Sample:
     windows: Sequence[list[int]]  # all of one length
-    prompt_length: int = 0
+    prompt_length: int = 0  # of a prefix LM's
 
     def thinned(self, most: int) -> "Sample":
         return replace(self, windows=self.windows[:: -(-len(self.windows) // most)])
 
 
 class Layerwise:
-    def __init__(self, ops: Ops, config: Config, tensors: Tensors, sample: Sample) -> None:
-        self.ops, self.config, self.sample = ops, config, sample
+    def __init__(self, ops: Ops, spec: ModelSpec, sample: Sample) -> None:
+        self.ops, self.spec, self.sample = ops, spec, sample
         self.length = len(sample.windows[0])
-        self.cache_shape = CacheShape(1, config.kv_heads, config.head_dim)
-        self.cache = ops.new_cache(self.cache_shape)
-        self.cache.reserve(self.length)
-        ends = self.ends(tensors)
-        (span,), (_, *turns) = ends.inputs([self._feed(ends, sample.windows[0])])
-        self.horizon, self.turns = span.horizon, dict(zip(ends.turns, turns, strict=True))
+        self.bidirectional = spec.bidirectional(sample.prompt_length if spec.kind == "prefix_lm" else self.length)
 
-    def ends(self, tensors: Tensors) -> Transformer:
-        """The model without its blocks."""
-        own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("blk.", "prefix_kv."))}
-        return Transformer(self.ops, replace(self.config, layers=0), own)
+    def by_window(self, function: Callable[..., Rows], layout: StateLayout | None = None) -> Callable[..., Floats]:
+        """`function` of whole streams. Nothing is committed, so each window starts from an empty state."""
+        program, state = self.ops.compile(function), self.ops.new_state(layout or StateLayout())
 
-    def _feed(self, ends: Transformer, ids: list[int]) -> Feed:
-        return Feed(ends.new_cache(), ids, 0, self.sample.prompt_length)
-
-    def by_window(self, function: Callable[..., Rows]) -> Callable[..., Floats]:
-        """`function` of whole streams. A later argument that has one window's rows serves every window."""
-        program = self.ops.compile(function)
-
-        def run(x: Floats, *others: Floats, out: Floats | None = None) -> Floats:
-            for start in range(0, len(x), self.length):
-                count = min(self.length, len(x) - start)
-                inputs = [each[start % len(each) :][:count] for each in (x, *others)]
-                rows = program([Span(self.cache, count, count, self.horizon)], *inputs)
-                out = np.empty((len(x), rows.shape[1]), np.float32) if out is None else out
+        def run(*streams: Floats, out: Floats | None = None) -> Floats:
+            total = len(streams[0])
+            for start in range(0, total, self.length):
+                count = min(self.length, total - start)
+                span = Span(state, count, bidirectional=self.bidirectional if layout else ())
+                rows = self.ops.read(program([span], *(each[start % len(each) :][:count] for each in streams)))
+                out = np.empty((total, rows.shape[1]), np.float32) if out is None else out
                 out[start : start + count] = rows
-            return x if out is None else out
+            return streams[0] if out is None else out
 
         return run
 
+    def inputs(self, w: Weights) -> list[Floats]:
+        """A stream for each input that was asked of `w`."""
+        empty = self.ops.new_state(StateLayout())
+        batch = [SequenceInput(empty, ids, bidirectional=self.bidirectional) for ids in self.sample.windows]
+        return input_rows(self.spec, list(w.inventory.inputs.values()), batch)
+
     def embedded(self, tensors: Tensors) -> Floats:
-        ends = self.ends(tensors)
-        rows = [ends.inputs([self._feed(ends, ids)])[1][0] for ids in self.sample.windows]
-        return self.by_window(ends.input_norm)(np.concatenate(rows))
+        embed = self.spec.embed.build(w := Weights(self.ops, tensors))
+        return self.by_window(lambda *rows: embed(pass_of(w, rows)))(*self.inputs(w))
 
-    def block(self, tensors: Tensors, index: int, ops: Ops | None = None) -> Callable[[Floats], Floats]:
-        """From the stream before a block to the stream after it. Other `ops` must take whole streams."""
-        block = Block(Weights(ops or self.ops, self.config, tensors, f"blk.{index}."), index, self.cache_shape)
-        turns = [self.turns[block.attention.rotary]] if block.attention.rotary else []
-
-        def apply(x: Rows, turns: Rows | None = None) -> Rows:
-            return block(x, turns)
-
-        run = apply if ops else self.by_window(apply)
-        return lambda x: run(x, *turns)
+    def layer(self, tensors: Tensors, index: int) -> Callable[[Floats], Floats]:
+        """From the stream before a layer to the stream after it."""
+        layer = self.spec.layers[index].build(w := Weights(self.ops, tensors).of_layer(index))
+        run, inputs = self.by_window(lambda x, *rows: layer(x, pass_of(w, rows)), w.inventory.layout), self.inputs(w)
+        return lambda x: run(x, *inputs)
 
     def final_stream(self, tensors: Tensors) -> Floats:
         x = self.embedded(tensors)
-        for index in range(self.config.layers):
-            x = self.block(tensors, index)(x)
+        for index in range(len(self.spec.layers)):
+            x = self.layer(tensors, index)(x)
         return x
 
     def head_inputs(self, tensors: Tensors, x: Floats) -> Floats:
-        return self.by_window(self.ends(tensors).output_norm)(x)
+        return self.by_window(optional(self.spec.norm, Weights(self.ops, tensors)))(x)
 
     def answers(self, tensors: Tensors) -> Callable[[Floats], Iterator[Floats]]:
         """From the last stream to each window's log-probabilities, or unit vectors where a model only embeds.
 
         Only a window's second half is answered, since the first has little to go on.
         """
-        ends, limit = self.ends(tensors), self.config.logit_cap
-
-        def finish(x: Rows) -> Rows:
-            if not self.predicts:
-                return ends.output_norm(x)
-            logits = ends.head(ends.output_norm(x))
-            return self.ops.cap(logits, limit) if limit else logits
-
-        run, first = self.by_window(finish), max(self.length // 2, self.sample.prompt_length)
+        spec, w = self.spec, Weights(self.ops, tensors)
+        norm, head = optional(spec.norm, w), spec.head.build(w) if spec.head and spec.predicts else lambda x: x
+        run, first = self.by_window(lambda x: head(norm(x))), max(self.length // 2, self.sample.prompt_length)
 
         def answer(x: Floats) -> Iterator[Floats]:
             for window in x.reshape(-1, self.length, x.shape[1]):
                 rows = run(window[first:])
-                yield log_softmax(rows) if self.predicts else rows / np.linalg.norm(rows, axis=1, keepdims=True)
+                yield log_softmax(rows) if spec.predicts else rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
         return answer
 
-    @property
-    def predicts(self) -> bool:
-        return self.config.mask != "full" and not self.config.headless
-
     def distance(self, reference: Floats, other: Floats) -> float:
         """Between two answers: the mean KL divergence, or for unit vectors the mean of 1 - cosine."""
-        each = divergence(reference, other) if self.predicts else np.square(reference - other).sum(axis=1) / 2
+        each = divergence(reference, other) if self.spec.predicts else np.square(reference - other).sum(axis=1) / 2
         return float(each.mean())
 
-    def damage(self, original: Tensors, changed: Tensors) -> float:
+    def divergence(self, original: Tensors, changed: Tensors) -> float:
         answers = (self.answers(tensors)(self.final_stream(tensors)) for tensors in (original, changed))
         return float(np.mean(list(map(self.distance, *answers))))
+
+
+def pass_of(w: Weights, rows: Sequence[Rows]) -> Pass:
+    return Pass(dict(zip(w.inventory.inputs.values(), rows, strict=True)))

@@ -1,17 +1,19 @@
 """Which type each tensor gets under a named type. The mixes are llama.cpp's, so that a name means the same size."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import gguf
 
-from rushlight.core.config import Config
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tensors.tensor import Tensor
 from rushlight.core.tensors.tensor import TensorType as T
 from rushlight.errors import RushlightError
 
 FLOATS = (T.F32, T.F16, T.BF16)
 TABLE, HEAD = "token_embd.weight", "output.weight"
+KEPT = re.compile("_inp|conv1d")  # routers and convolutions
 
 NAMES = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
@@ -49,9 +51,9 @@ def role(name: str) -> str:
     return (name.split(".", 2)[2] if name.startswith("blk.") else name).removesuffix(".weight")
 
 
-def head_name(tensors: Mapping[str, Tensor], config: Config) -> str | None:
+def head_name(tensors: Mapping[str, Tensor], spec: ModelSpec) -> str | None:
     """The tensor that makes the logits."""
-    if config.mask == "full" or config.headless:
+    if not spec.predicts:
         return None
     return HEAD if HEAD in tensors else TABLE
 
@@ -62,11 +64,11 @@ def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
         name
         for name, tensor in tensors.items()
         if name in (TABLE, HEAD)
-        or (name.startswith("blk.") and name.endswith(".weight") and len(tensor.shape) > 1 and "_inp" not in name)
+        or (name.startswith("blk.") and name.endswith(".weight") and len(tensor.shape) > 1 and not KEPT.search(name))
     ]
 
 
-def plan_for(tensors: Mapping[str, Tensor], config: Config, preset: str, *, pure: bool = False) -> Plan:
+def plan_for(tensors: Mapping[str, Tensor], spec: ModelSpec, preset: str, *, pure: bool = False) -> Plan:
     """`pure` gives every matrix the preset's main type."""
     plan = Plan({name: tensor.type for name, tensor in tensors.items()})
     for name in matrices(tensors):
@@ -75,7 +77,7 @@ def plan_for(tensors: Mapping[str, Tensor], config: Config, preset: str, *, pure
             if name == (HEAD if HEAD in tensors else TABLE):
                 wanted = T.Q6_K
             elif name != TABLE:
-                wanted = _raised(preset, role(name).removesuffix("_exps"), int(name.split(".")[1]), config) or wanted
+                wanted = _raised(preset, role(name).removesuffix("_exps"), int(name.split(".")[1]), spec) or wanted
         choices = wanted, SMALL_BLOCKS.get(wanted, wanted), T.F16
         plan.types[name] = next(kind for kind in choices if fits(kind, tensors[name]))
         if plan.types[name] != wanted:
@@ -83,12 +85,12 @@ def plan_for(tensors: Mapping[str, Tensor], config: Config, preset: str, *, pure
     return plan
 
 
-def _raised(preset: str, role: str, layer: int, config: Config) -> T | None:
+def _raised(preset: str, role: str, layer: int, spec: ModelSpec) -> T | None:
     """The more accurate type that a mix gives to the tensors that need it most."""
-    eighth = config.layers // 8
-    early, few_values = layer < eighth, config.heads >= 4 * config.kv_heads
-    favoured = early or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2
-    if config.experts == 8 and role in ("attn_k", "attn_v", "attn_qkv"):  # beside the experts, these cost nothing
+    eighth = len(spec.layers) // 8
+    early, few_values = layer < eighth, spec.heads >= 4 * spec.kv_heads
+    favoured = early or layer >= 7 * len(spec.layers) // 8 or (layer - eighth) % 3 == 2
+    if spec.experts == 8 and role in ("attn_k", "attn_v", "attn_qkv"):  # beside the experts, these cost nothing
         return T.Q8_0
     match preset, role.replace("attn_qkv", "attn_v"):
         case (("Q4_K_M" | "Q5_K_M"), ("attn_v" | "ffn_down")) if favoured:
@@ -102,7 +104,7 @@ def _raised(preset: str, role: str, layer: int, config: Config) -> T | None:
         case "Q3_K_L", ("attn_v" | "attn_output" | "ffn_down"):
             return T.Q5_K
         case "Q3_K_M", ("attn_v" | "attn_output" | "ffn_down"):
-            first = {"attn_output": 0, "ffn_down": config.layers // 16}.get(role, 2)
+            first = {"attn_output": 0, "ffn_down": len(spec.layers) // 16}.get(role, 2)
             return T.Q5_K if layer < first else T.Q4_K
         case (("Q2_K" | "Q2_K_S"), "attn_v") if few_values:
             return T.Q4_K

@@ -1,18 +1,20 @@
 """From the ids of whole texts to vectors, and from a cross-encoder's vector to a score.
 
-Texts share a pass with no padding. Each has a cache of its own and is pooled from its own rows alone, so its vector
+Texts share a pass with no padding. Each has a state of its own and is pooled from its own rows alone, so its vector
 does not depend on its neighbours.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rushlight.core.cache import PAGE_SLOTS, Cache
+from rushlight.core.backends.state import State
+from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.layers.weights import Weights
 from rushlight.core.machine import require_memory
-from rushlight.core.models.transformer import Feed, Transformer
-from rushlight.core.models.weights import Weights
+from rushlight.core.models.transformer import Transformer
 from rushlight.core.tensors.blocks import FORMATS
 from rushlight.core.tensors.tensor import Floats
 
@@ -21,16 +23,16 @@ Normalization = Literal["l2", "l1", "max", "none"]
 
 PASS_ROWS = 512
 MOST_TEXTS = 64  # in a pass
-CACHE_BYTES = 256 << 20  # for the pages of one pass: even the shortest text takes a whole one
+STATE_BYTES = 256 << 20  # for the pages of one pass: even the shortest text takes a whole one
 # An encoder's special tokens have a few huge values, which 8-bit inputs round badly. The errors average out over many
-# different tokens. A text with no more than this many gets finer inputs instead, at half the speed.
-FINE_TOKENS = 10
+# different tokens. A text with no more than this many runs in high precision instead, at half the speed.
+PRECISE_TOKENS = 10
 NORM_ORDERS = {"l2": 2, "l1": 1, "max": np.inf}
 
 
 class Text(NamedTuple):
     ids: list[int]
-    segments: list[int] | None = None  # which half of a pair each id belongs to
+    token_types: list[int] | None = None  # which half of a pair each id belongs to
 
 
 class Pooler:
@@ -38,10 +40,10 @@ class Pooler:
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
-        self.most_texts = max(1, min(MOST_TEXTS, CACHE_BYTES // (PAGE_SLOTS * model.cache_shape.slot_bytes)))
+        self.most_texts = max(1, min(MOST_TEXTS, STATE_BYTES // model.layout.nbytes(1)))
         quantized = any(tensor.type in FORMATS for tensor in model.weights.tensors.values())
-        self._rounds_inputs = quantized and model.config.mask == "full"
-        self._caches: list[Cache] = []  # kept from pass to pass, since fresh pages cost more than a short text
+        self._rounds_inputs = quantized and model.spec.kind == "encoder"
+        self._states: list[State] = []  # never committed, and kept, since fresh pages cost more than a short text
 
     def fits(self, texts: int, rows: int) -> bool:
         """Whether these make one pass. A text that is longer than a pass goes alone."""
@@ -50,34 +52,33 @@ class Pooler:
     def __call__(self, texts: Sequence[Text], pooling: Pooling) -> list[Floats]:
         """[hidden] for each text of one pass, or [tokens, hidden] where the pooling is "none"."""
         pooled: dict[int, Floats] = {}
-        needs_fine = [self._rounds_inputs and len(set(text.ids)) <= FINE_TOKENS for text in texts]
-        for fine in set(needs_fine):
-            chosen = [index for index, needed in enumerate(needs_fine) if needed == fine]
-            pooled.update(zip(chosen, self._pass([texts[index] for index in chosen], pooling, fine), strict=True))
+        needs_precision = [self._rounds_inputs and len(set(text.ids)) <= PRECISE_TOKENS for text in texts]
+        for precise in set(needs_precision):
+            chosen = [index for index, needed in enumerate(needs_precision) if needed == precise]
+            pooled.update(zip(chosen, self._pass([texts[index] for index in chosen], pooling, precise), strict=True))
         return [pooled[index] for index in range(len(texts))]
 
-    def _pass(self, texts: Sequence[Text], pooling: Pooling, fine: bool) -> list[Floats]:
-        model, feeds = self.model, []
-        require_memory(sum(len(text.ids) for text in texts) * model.cache_shape.slot_bytes, "the cache for this text")
-        self._caches += [model.new_cache() for _ in texts[len(self._caches) :]]
-        for (ids, segments), cache in zip(texts, self._caches, strict=False):
-            cache.truncate(model.prefix_slots)
-            feeds.append(Feed(cache, ids, 1 if pooling == "last" else len(ids), len(ids), segments))
-        if len(texts[0].ids) > PASS_ROWS and model.config.mask == "causal":
-            states = self._in_pieces(*feeds)
+    def _pass(self, texts: Sequence[Text], pooling: Pooling, precise: bool) -> list[Floats]:
+        model, batch = self.model, []
+        require_memory(sum(model.layout.nbytes(len(text.ids)) for text in texts), "the cache for this text")
+        self._states += [model.new_state() for _ in texts[len(self._states) :]]
+        for (ids, types), state in zip(texts, self._states, strict=False):
+            outputs, runs = 1 if pooling == "last" else len(ids), model.spec.bidirectional(len(ids))
+            batch.append(SequenceInput(state, ids, outputs=outputs, bidirectional=runs, token_types=types))
+        if len(texts[0].ids) > PASS_ROWS and model.spec.kind == "decoder":
+            hidden = self._in_chunks(*batch)
         else:
-            states = model.hidden(feeds, fine=fine)
-        ends = np.cumsum([feed.outputs for feed in feeds])
+            hidden = model.ops.read(model.hidden(batch, high_precision=precise))
+        ends = np.cumsum([each.outputs for each in batch])
         with np.errstate(all="ignore"):  # the caller refuses what is not finite
-            return [_pool(states[end - feed.outputs : end], pooling) for feed, end in zip(feeds, ends, strict=True)]
+            return [_pool(hidden[end - each.outputs : end], pooling) for each, end in zip(batch, ends, strict=True)]
 
-    def _in_pieces(self, feed: Feed) -> Floats:
+    def _in_chunks(self, whole: SequenceInput) -> Floats:
         """A decoder need not see a long text at once, which keeps the scratch memory small."""
-        pieces, first_output = [], len(feed.tokens) - feed.outputs
-        for start in range(0, len(feed.tokens), PASS_ROWS):
-            tokens = feed.tokens[start : start + PASS_ROWS]
-            outputs = max(0, start + len(tokens) - max(start, first_output))
-            pieces.append(self.model.hidden([Feed(feed.cache, tokens, outputs)]).copy())
+        model, pieces = self.model, []
+        for chunk in replace(whole, state=model.new_state()).chunks(PASS_ROWS):
+            pieces.append(model.ops.read(model.hidden([chunk])).copy())
+            chunk.state.commit()
         return np.concatenate(pieces)
 
 
@@ -98,12 +99,11 @@ def normalized(vectors: Floats, kind: Normalization) -> Floats:
 class RankHead:
     """A cross-encoder's score, from the state of its first token."""
 
-    def __init__(self, weights: Weights, sigmoid: bool) -> None:
-        hidden = weights.config.hidden
-        self.dense = weights.tensor("cls.weight", hidden, hidden).floats()
-        self.dense_bias = weights.tensor("cls.bias", hidden).floats()
-        self.output = weights.tensor("cls.output.weight", 1, hidden).floats()[0]
-        self.output_bias = weights.tensor("cls.output.bias", 1).floats()[0]
+    def __init__(self, weights: Weights, hidden: int, sigmoid: bool) -> None:
+        self.dense = weights.floats("cls.weight", hidden, hidden)
+        self.dense_bias = weights.floats("cls.bias", hidden)
+        self.output = weights.floats("cls.output.weight", 1, hidden)[0]
+        self.output_bias = weights.floats("cls.output.bias", 1)[0]
         self.sigmoid = sigmoid
 
     def __call__(self, state: Floats) -> float:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.core.cache import Cache
-from rushlight.core.models.transformer import BATCH_ROWS, Feed
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
@@ -17,7 +15,7 @@ KL_BINS = np.geomspace(1e-9, 1e3, 5000)  # each is 0.55% wider than the last
 
 @dataclass(frozen=True)
 class Window:
-    """Read from an empty cache. The outputs at its last positions are scored against `targets`."""
+    """Run from an empty state. The outputs at its last positions are scored against `targets`."""
 
     ids: list[int]
     targets: list[int]
@@ -68,14 +66,6 @@ def log_softmax(logits: Floats) -> Floats:
 def divergence(reference: Floats, other: Floats) -> Floats:
     """The KL divergence, row by row, between two sets of log-probabilities."""
     return np.maximum(np.vecdot(np.exp(reference), reference - other), 0)  # type: ignore[no-any-return]
-
-
-def feeds(window: Window, cache: Cache, two_way: bool) -> Iterator[Feed]:
-    """The window in batches, so that few rows of logits exist at a time."""
-    ids, unscored = window.ids, len(window.ids) - len(window.targets)
-    first_stop = max(BATCH_ROWS, window.prompt_length if two_way else 0)
-    for start, stop in itertools.pairwise([0, *range(first_stop, len(ids), BATCH_ROWS), len(ids)]):
-        yield Feed(cache, ids[start:stop], max(0, stop - max(start, unscored)), window.prompt_length)
 
 
 class Mean:

@@ -1,15 +1,19 @@
 """A weight tensor as it is stored, read a few rows at a time and only when asked."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
-__all__ = ["Bytes", "Floats", "Ints", "StoredRows", "Tensor", "TensorType", "row_bytes"]
+from rushlight.core.tensors.fields import quoted
+from rushlight.errors import RushlightError
+
+__all__ = ["Bytes", "Floats", "Ints", "StoredRows", "Tensor", "TensorType", "check_types", "row_bytes"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -91,3 +95,18 @@ class Tensor:
 
     def take(self, rows: list[int]) -> Floats:
         return self.decode(self.pick(rows))
+
+
+def check_types(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not _decodes(tensor.type):
+            raise RushlightError(f"tensor {quoted(name)} has type {tensor.type.name}, which cannot be decoded")
+
+
+@cache
+def _decodes(kind: TensorType) -> bool:
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True

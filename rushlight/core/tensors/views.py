@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rushlight.core.tensors.tensor import Bytes, Floats, Ints, Tensor, TensorType
 
@@ -33,13 +34,38 @@ def selected(tensor: Tensor, order: Ints) -> Tensor:
     return replace(tensor, shape=(len(order), tensor.columns), read=read)
 
 
+def row_range(tensor: Tensor, first: int, stop: int) -> Tensor:
+    """Those rows of a matrix, or of each of its experts."""
+    whole, rows = tensor.shape[-2], stop - first
+
+    def read(start: int, stop: int) -> Bytes:
+        pieces = [
+            tensor.read(i * whole + first + max(start - i * rows, 0), i * whole + first + min(stop - i * rows, rows))
+            for i in range(start // rows, -(-stop // rows))
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return replace(tensor, shape=(*tensor.shape[:-2], rows, tensor.columns), read=read)
+
+
+def selected_columns(matrix: Tensor, order: Ints) -> Tensor:
+    """For the plain types only: blocks cannot be taken apart."""
+
+    def read(start: int, stop: int) -> Bytes:
+        return np.ascontiguousarray(_values(matrix, start, stop)[:, order]).view(np.uint8)
+
+    return replace(matrix, shape=(*matrix.shape[:-1], len(order)), read=read)
+
+
+def _values(matrix: Tensor, start: int, stop: int) -> NDArray[np.unsignedinteger]:
+    return matrix.read(start, stop).view(np.uint32 if matrix.type == TensorType.F32 else np.uint16)
+
+
 def transposed(matrix: Tensor) -> Tensor:
     """For the plain types only: blocks cannot be taken apart."""
 
     def read(start: int, stop: int) -> Bytes:
-        stored = matrix.read(0, matrix.rows)
-        values = stored.view(np.uint32 if matrix.type == TensorType.F32 else np.uint16)
-        return np.ascontiguousarray(values[:, start:stop].T).view(np.uint8)
+        return np.ascontiguousarray(_values(matrix, 0, matrix.rows)[:, start:stop].T).view(np.uint8)
 
     return replace(matrix, shape=matrix.shape[::-1], read=read)
 

@@ -4,11 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
+from rushlight.core.backends import formula
 from rushlight.core.backends.native.backend import NativeOps
 from rushlight.core.backends.native.target import supported_targets
-from rushlight.core.backends.ops import Attention, Span
+from rushlight.core.backends.ops import Recurrence, Routing, Scoring, Span
 from rushlight.core.backends.reference import ReferenceOps
-from rushlight.core.cache import CacheShape
+from rushlight.core.backends.state import KV, Recurrent, StateLayout
 from rushlight.core.tensors.blocks import FORMATS
 from rushlight.core.tensors.tensor import Tensor, TensorType
 
@@ -36,7 +37,7 @@ def random_tensor(kind, *shape):
 
 
 def run(ops, build, *inputs, outputs=0):
-    span = Span(ops.new_cache(CacheShape(1, 1, 1)), len(inputs[0]), outputs)
+    span = Span(ops.new_state(StateLayout()), len(inputs[0]), outputs)
     return ops.compile(build(ops))([span], *inputs).copy()
 
 
@@ -47,7 +48,7 @@ def assert_agree(native, build, *inputs, tolerance=2e-6, outputs=0):
 
 def product(*tensors, bias=None):
     def build(ops):
-        matrix = ops.matrix(tensors, bias)
+        matrix = ops.matrix(dict(enumerate(tensors)), bias)
         return lambda x: ops.linear(x, matrix)
 
     return build
@@ -96,67 +97,131 @@ def test_a_nan_input_is_not_rounded_away(native, kind):
     assert np.isnan(run(native, product(random_tensor(kind, 8, 512)), x)).all(1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize(("run_width", "centred"), [(75, True), (25, False)])
-def test_norm(native, run_width, centred):
-    weight, bias = normal(run_width), normal(run_width, seed=1) if centred else None
-    assert_agree(native, lambda ops: lambda x: ops.norm(x, weight, bias, 1e-5, centred), normal(5, 75) + 2)
+@pytest.mark.parametrize(("run_width", "layer_norm"), [(75, True), (25, False)])
+def test_norm(native, run_width, layer_norm):
+    weight, bias = normal(run_width), normal(run_width, seed=1) if layer_norm else None
+    assert_agree(native, lambda ops: lambda x: ops.norm(x, weight, bias, 1e-5, layer_norm), normal(5, 75) + 2)
 
 
-@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu", False), ("gelu_tanh", True)])
-def test_activation(native, activation, gated):
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus"])
+def test_each_function_of_a_formula(native, name):
     for spread in (2, 300):
-        assert_agree(native, lambda ops: lambda x: ops.activate(x, activation, gated), spread * normal(5, 74))
+        assert_agree(native, lambda ops: lambda x: ops.map(getattr(formula, name), x), spread * normal(5, 74))
 
 
-def test_add_cap_split_and_outputs(native):
+def test_softplus_keeps_its_precision_near_zero(native):
+    x = np.linspace(-30, 5, 74, dtype=np.float32)[None]
+    got = run(native, lambda ops: lambda x: ops.map(formula.softplus, x), x)
+    np.testing.assert_allclose(got, np.log1p(np.exp(x.astype(np.float64))), rtol=3e-6)
+
+
+def test_a_formula_of_rows_a_vector_and_a_column(native):
     def build(ops):
-        return lambda x: ops.outputs(ops.cap(ops.add(*ops.split(x, [37, 37]), 7.5), 30.0))
+        vector = ops.vector(normal(37))
+        return lambda x: ops.map(
+            lambda a, b, c, d: (1 - a) * d / 3 + b / (2 + formula.tanh(c)), *ops.split(x, [37, 37, 1]), vector
+        )
 
-    assert_agree(native, build, 4 * normal(9, 74), outputs=4)
+    assert_agree(native, build, normal(9, 75))
+
+
+def test_add_split_concat_pick_and_outputs(native):
+    def build(ops):
+        return lambda x: ops.outputs(ops.concat([ops.add(*ops.split(x, [35, 35]), 7.5), ops.pick(x, 7, [9, 0, 0, 4])]))
+
+    assert_agree(native, build, 4 * normal(9, 70), outputs=4)
 
 
 def test_rotate(native):
     partners = (5, 6, 7, 8, 9, 0, 1, 2, 3, 4, 11, 10, *range(12, 20))
-    assert_agree(native, lambda ops: lambda x, turns: ops.rotate(x, turns, partners), normal(5, 60), normal(5, 40))
+    assert_agree(native, lambda ops: lambda x, cos_sin: ops.rotate(x, cos_sin, partners), normal(5, 60), normal(5, 40))
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-def test_mixture(native, normalize):
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_moe(native, renormalize):
     def build(ops):
-        matrix = ops.matrix([random_tensor(TensorType.F32, 7, rows, 45) for rows in (32, 13)])
-        return lambda x, scores: ops.mixture(x, scores, 3, normalize, lambda rows: ops.linear(rows, matrix))
+        matrix = ops.matrix({rows: random_tensor(TensorType.F32, 7, rows, 45) for rows in (32, 13)})
+
+        def moe(x, logits):
+            routes = ops.route(logits, Routing(3, renormalize))
+            return ops.combine(ops.linear(ops.dispatch(x, routes), matrix, routes), routes)
+
+        return moe
 
     assert_agree(native, build, normal(23, 45), normal(23, 7))
 
 
-ATTENTIONS = {
-    "grouped": Attention(CacheShape(2, 2, 64), layer=1, heads=6, scale=0.125),
-    "window, cap, alibi": Attention(CacheShape(1, 1, 20), 0, 2, 0.3, window=70, cap=3.0, slopes=(0.5, 0.01)),
-    "q8_0": Attention(CacheShape(1, 1, 80, "q8_0"), layer=0, heads=1, scale=0.1),
-}
-
-
-def attend_in_pieces(ops, attention, pieces, horizon=0):
-    keys = attention.shape.kv_heads * attention.shape.head_dim
-    widths = [attention.heads * attention.shape.head_dim, keys, keys]
-    program = ops.compile(lambda x: ops.attend(*ops.split(x, widths), attention))
-    cache, x, results = ops.new_cache(attention.shape), normal(sum(pieces), sum(widths)), []
+def in_pieces(ops, build, pieces, cache_type="f16", **span):
+    layout = StateLayout(cache_type)
+    function, width = build(ops, layout)
+    program, state, x, results = ops.compile(function), ops.new_state(layout), normal(sum(pieces), width), []
     for count in pieces:
-        cache.reserve(cache.length + count)
-        results.append(program([Span(cache, count, 0, horizon)], x[cache.length :][:count]).copy())
-        cache.length += count
+        results.append(program([Span(state, count, **span)], x[state.length :][:count]).copy())
+        state.commit()
     return np.vstack(results)
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS.values(), ids=ATTENTIONS)
-def test_attention_is_right_and_the_same_in_any_pieces(native, attention):
-    whole = attend_in_pieces(native, attention, [530])
-    np.testing.assert_allclose(whole, attend_in_pieces(ReferenceOps(), attention, [530]), atol=5e-6)
-    assert np.array_equal(whole, attend_in_pieces(native, attention, [1, 250, 3, 1, 1, 1, 250, 11, 1, 11]))
+def attention(heads, kv, scoring):
+    def build(ops, layout):
+        _, cache = layout.add_kv(kv), layout.add_kv(kv)
+        widths = [heads * kv.key_dim, kv.heads * kv.key_dim, kv.heads * kv.value_dim]
+
+        def attend(x):
+            q, k, v = ops.split(x, widths)
+            ops.store_kv(k, v, cache)
+            return ops.attend(q, cache, scoring)
+
+        return attend, sum(widths)
+
+    return build
 
 
-def test_attention_in_both_directions(native):
-    got, want = (attend_in_pieces(ops, ATTENTIONS["grouped"], [270, 1], 269) for ops in (native, ReferenceOps()))
+def convolution(channels, taps):
+    def build(ops, layout):
+        spec, weight = Recurrent((taps - 1) * channels, channels), ops.vector(normal(taps, channels) / 4)
+        _, state = layout.add_recurrent(spec), layout.add_recurrent(spec)
+        return lambda x: ops.conv1d(x, weight, state), channels
+
+    return build
+
+
+def delta_rule(heads):
+    def build(ops, layout):
+        spec, widths = Recurrent(heads.key_dim * heads.widths[1], sum(heads.widths)), [heads.widths[0], *heads.widths]
+        _, state = layout.add_recurrent(spec), layout.add_recurrent(spec)
+
+        def scan(x):
+            q, k, v, g, beta = ops.split(ops.map(lambda x: x / heads.key_dim**0.5, x), widths)
+            g = ops.map(lambda g: -0.1 * formula.softplus(g), g)
+            return ops.scan(q, k, v, g, ops.map(formula.sigmoid, beta), heads, state)
+
+        return scan, sum(widths)
+
+    return build
+
+
+STATEFUL = {
+    "gqa": (attention(6, KV(2, 64, 64), Scoring(0.125)), "f16"),
+    "window, softcap, alibi": (attention(2, KV(1, 20, 20, 70), Scoring(0.3, 3.0, (0.5, 0.01))), "f16"),
+    "q8_0, narrower values": (attention(1, KV(1, 80, 40), Scoring(0.1)), "q8_0"),
+    "convolution": (convolution(1024, 4), "f16"),
+    "odd convolution": (convolution(45, 3), "f16"),
+    "delta rule": (delta_rule(Recurrence(2, 4, 32, 128, "tiled")), "f16"),
+    "odd delta rule": (delta_rule(Recurrence(2, 6, 21, 10, "grouped")), "f16"),
+}
+
+
+@pytest.mark.parametrize(("build", "cache_type"), STATEFUL.values(), ids=STATEFUL)
+def test_a_layer_with_a_state_is_right_and_the_same_in_any_pieces(native, build, cache_type):
+    whole = in_pieces(native, build, [530], cache_type)
+    np.testing.assert_allclose(whole, in_pieces(ReferenceOps(), build, [530], cache_type), atol=5e-6)
+    assert np.array_equal(whole, in_pieces(native, build, [1, 250, 3, 1, 1, 1, 250, 11, 1, 11], cache_type))
+
+
+@pytest.mark.parametrize("window", [0, 33])
+def test_attention_in_both_directions(native, window):
+    build, runs = attention(6, KV(2, 64, 64, window), Scoring(0.125)), [range(3, 8), range(20, 269)]
+    got, want = (in_pieces(ops, build, [270, 270], bidirectional=runs) for ops in (native, ReferenceOps()))
     np.testing.assert_allclose(got, want, atol=5e-6)
 
 
@@ -168,9 +233,9 @@ def test_table_rows_equal_the_gguf_package_s(native, kind):
     assert np.array_equal(native.table(tensor)([8, 0, 3]), gguf.dequantize(tensor.read(0, 9), kind)[[8, 0, 3]])
 
 
-def test_a_fine_program_keeps_what_eight_bit_inputs_lose(native):
+def test_high_precision_keeps_what_eight_bit_inputs_lose(native):
     tensor, x = random_tensor(TensorType.Q8_0, 40, 512), normal(3, 512)
     x[:, ::32] *= 50
-    program = native.compile(product(tensor, bias=normal(40))(native), fine=True)
-    got, want = program([Span(native.new_cache(CacheShape(1, 1, 1)), 3, 0)], x), x @ tensor.floats().T + normal(40)
+    program = native.compile(product(tensor, bias=normal(40))(native), high_precision=True)
+    got, want = program([Span(native.new_state(StateLayout()), 3, 0)], x), x @ tensor.floats().T + normal(40)
     np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())

@@ -18,7 +18,7 @@ from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.backends.native.target import TARGETS, choose_target, supported_targets
 from rushlight.core.backends.native.vector import I64, U16, Value
-from rushlight.core.models.transformer import Feed
+from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.tensors.tensor import TensorType
 from rushlight.errors import RushlightError
 from tests.core.tiny import random_ids, tiny_llama
@@ -56,10 +56,10 @@ def test_a_missing_damaged_or_unwritable_cache_only_costs_a_compile(tmp_path, mo
 
 
 TINY_RUN = """
-from rushlight.core.models.transformer import Feed
+from rushlight.core.layers.inputs import SequenceInput
 from tests.core.tiny import tiny_llama
 model = tiny_llama()
-print(model.logits([Feed(model.new_cache(), [1, 2, 3])]).tobytes().hex())
+print(model.logits([SequenceInput(model.new_state(), [1, 2, 3])]).tobytes().hex())
 """
 
 
@@ -98,15 +98,15 @@ def test_every_item_runs_exactly_once(threads):
 def test_a_model_is_whole_after_an_interrupt_anywhere_in_a_pass(monkeypatch):
     monkeypatch.setattr(program, "WORK_BETWEEN_STOPS", 1)
     model, ids = tiny_llama(), random_ids(200)
-    want = model.logits([Feed(model.new_cache(), ids)]).copy()
+    want = model.logits([SequenceInput(model.new_state(), ids)]).copy()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay in np.linspace(1e-4, 3e-3, 30):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 while True:
-                    model.logits([Feed(model.new_cache(), ids)])
-            assert np.array_equal(model.logits([Feed(model.new_cache(), ids)]), want)
+                    model.logits([SequenceInput(model.new_state(), ids)])
+            assert np.array_equal(model.logits([SequenceInput(model.new_state(), ids)]), want)
     finally:
         signal.signal(signal.SIGALRM, previous)
 

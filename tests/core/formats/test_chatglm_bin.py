@@ -9,9 +9,8 @@ from safetensors.numpy import save_file
 
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.core.models.families import configure
-from rushlight.core.models.transformer import Feed
 from rushlight.errors import RushlightError
-from tests.checkpoints import BINS, answers, build, copy_case, edit_tensors
+from tests.checkpoints import BINS, answers, build, copy_case, edit_tensors, extend
 
 MODELS = json.loads((BINS / "expected.json").read_text(encoding="utf-8"))["models"]
 
@@ -21,7 +20,8 @@ def assert_greedy_ids(model, name, backend="numpy"):
     for case in MODELS[name]["cases"]:
         if "repetition_penalty" not in case:
             prompt, output = case["prompt_ids"], case["output_ids"]
-            logits = transformer.logits([Feed(transformer.new_cache(), prompt + output[:-1], len(output), len(prompt))])
+            ids, runs = prompt + output[:-1], transformer.spec.bidirectional(len(prompt))
+            logits = extend(transformer, transformer.new_state(), ids, len(output), bidirectional=runs)
             assert logits.argmax(axis=1).tolist() == output, case["name"]
 
 
@@ -104,7 +104,7 @@ def test_chatglm2_divides_positions_by_its_rope_ratio(tmp_path):
     struct.pack_into("<f", data, 48, 16 * 10000.0)
     (tmp_path / "32k.bin").write_bytes(data)
     for path in tmp_path / "32k.bin", published("chatglm2-f16", tmp_path, rope_ratio=16):
-        assert configure(open_checkpoint(path)).rotaries[0].frequencies == pytest.approx(
+        assert configure(open_checkpoint(path)).layers[0].mixer.branch.rope.frequencies == pytest.approx(
             [f / 16 for f in (1, 0.1, 0.01, 0.001)]
         )
 

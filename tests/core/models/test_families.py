@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rushlight.core.formats import open_checkpoint
+from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.models.families import configure, families
-from rushlight.core.models.transformer import Feed
 from rushlight.errors import RushlightError
 from rushlight.hub import resolve_model
 from tests.checkpoints import (
@@ -18,6 +18,7 @@ from tests.checkpoints import (
     build,
     copy_case,
     edit_tensors,
+    extend,
     write_gguf,
 )
 
@@ -43,16 +44,18 @@ def test_gguf_from_llama_cpp_matches_transformers(case, backend, caplog):
 @pytest.mark.parametrize("case", CASES)
 def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
     ours, theirs = open_checkpoint(FAMILIES / case), open_checkpoint(FAMILIES / case / "model.gguf")
-    assert ours.tensors.keys() == theirs.tensors.keys()
+    drafting = f"blk.{len(configure(ours).layers)}."  # the converter keeps a block for multi-token prediction
+    assert ours.tensors.keys() == {name for name in theirs.tensors if not name.startswith(drafting)}
     for name, tensor in ours.tensors.items():
         assert tensor.type == theirs.tensors[name].type, name
-        rounding = (
-            2**-11 if case.startswith("gemma") and "norm" in name else 1e-6
-        )  # it adds Gemma's 1 in half precision
+        rounding = 2**-11 if case.startswith("gemma") and "norm" in name else 1e-6  # it adds the 1 in half precision
         np.testing.assert_allclose(tensor.floats(), theirs.tensors[name].floats(), rtol=rounding, err_msg=name)
         if tensor.rows > 9:
             assert np.array_equal(tensor.read(3, 9), tensor.read(0, tensor.rows)[3:9]), name
+    by_block = ("block_count", "recurrent_layers") if any(name.startswith(drafting) for name in theirs.tensors) else ()
     for key in ours.metadata.keys() & theirs.metadata.keys() - {"general.name"}:
+        if key.endswith(by_block):
+            continue
         assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
 
 
@@ -61,11 +64,11 @@ def test_every_family_has_a_case():
     assert {family.architecture for family in families() if not covered & set(family.model_types)} == {"internlm"}
 
 
-@pytest.mark.parametrize("case", ["gemma3", "qwen3-moe", "gpt2"])
+@pytest.mark.parametrize("case", ["gemma3", "qwen3-moe", "gpt2", "qwen35", "qwen35-moe"])
 def test_token_by_token_matches_transformers(case, backend):
     transformer = build(FAMILIES / case, backend)
-    cache = transformer.new_cache()
-    assert_matches(np.array([transformer.logits([Feed(cache, [token])])[0].copy() for token in IDS]), case)
+    state = transformer.new_state()
+    assert_matches(np.vstack([extend(transformer, state, IDS[: count + 1]) for count in range(len(IDS))]), case)
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -113,7 +116,7 @@ def test_the_text_model_of_a_multimodal_gemma(tmp_path):
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: baichuan, bert, .*llama"),
         ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
         ("llama", {"hidden_act": "relu2"}, "activation 'relu2'"),
-        ("llama", {"rope_parameters": {"rope_type": "novel"}}, "rotary scaling 'novel'"),
+        ("llama", {"rope_parameters": {"rope_type": "novel"}}, "RoPE scaling 'novel'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
         ("llama", {"num_hidden_layers": 1}, "'blk.1.* has no place in a llama model of 1 layers"),
         ("llama", {"num_hidden_layers": 3}, "no tensor blk.2"),
@@ -154,9 +157,9 @@ def test_a_model_saved_without_its_head_embeds_but_does_not_predict(tmp_path):
     folder = copy_case("llama", tmp_path)
     edit_tensors(folder, lambda tensors: {name[6:]: value for name, value in tensors.items() if "lm_head" not in name})
     transformer = build(folder)
-    assert transformer.hidden([Feed(transformer.new_cache(), IDS)]).shape == (1, 32)
+    assert transformer.hidden([SequenceInput(transformer.new_state(), IDS)]).shape == (1, 32)
     with pytest.raises(RushlightError, match="without its output head"):
-        transformer.logits([Feed(transformer.new_cache(), IDS)])
+        transformer.logits([SequenceInput(transformer.new_state(), IDS)])
 
 
 def test_a_context_beyond_the_models_own(caplog):
@@ -180,5 +183,7 @@ def test_an_early_gemma_2_file_gets_the_published_caps_and_window():
     checkpoint = open_checkpoint(FAMILIES / "gemma2" / "model.gguf")
     for key in "attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window":
         del checkpoint.metadata[f"gemma2.{key}"]
-    config = configure(checkpoint)
-    assert (config.attention_cap, config.logit_cap, config.windows) == (50, 30, (4096, 0))
+    spec = configure(checkpoint, 5000)
+    attentions = [layer.mixer.branch for layer in spec.layers]
+    assert [(each.scoring.softcap, each.kv.window) for each in attentions] == [(50, 4096), (50, 0)]
+    assert spec.head.softcap == 30

@@ -1,4 +1,4 @@
-"""Calibration runs a model a block at a time. The whole transformer is the reference for what that must compute."""
+"""Calibration runs a model a layer at a time. The whole transformer is the reference for what that must compute."""
 
 import itertools
 import tempfile
@@ -11,7 +11,7 @@ from rushlight.core.formats import open_checkpoint
 from rushlight.core.models.families import configure
 from rushlight.core.quant import budget
 from rushlight.core.quant.calibrate import Encoder, calibrated
-from rushlight.core.quant.calibration_ops import WatchingOps
+from rushlight.core.quant.calibration_ops import CalibrationOps
 from rushlight.core.quant.encode import converted
 from rushlight.core.quant.layerwise import Layerwise, Sample
 from rushlight.core.quant.presets import matrices, plan_for
@@ -26,9 +26,8 @@ every_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem
 
 
 def layerwise(checkpoint, windows, prompt_length=8):
-    return Layerwise(
-        open_backend("native", 1), configure(checkpoint), checkpoint.tensors, Sample(windows, prompt_length)
-    )
+    spec = configure(checkpoint)
+    return Layerwise(open_backend("native", 1), spec, Sample(windows, prompt_length * (spec.kind == "prefix_lm")))
 
 
 @every_model
@@ -36,11 +35,11 @@ def test_block_by_block_is_the_whole_model(path):
     checkpoint = open_checkpoint(path)
     tensors, model = checkpoint.tensors, layerwise(checkpoint, [IDS[::-1], IDS], len(IDS))
     watched = model.embedded(tensors)
-    for index in range(model.config.layers):
-        watched = model.block(tensors, index, WatchingOps(model, tensors))(watched)
+    for index in range(len(model.spec.layers)):
+        watched = CalibrationOps(model).layer(tensors, index)(watched)
     for stream in watched, model.final_stream(tensors):
         rows = model.head_inputs(tensors, stream)[len(IDS) :]
-        if model.predicts:
+        if model.spec.predicts:
             rows = rows @ tensors.get("output.weight", tensors["token_embd.weight"]).floats().T
         np.testing.assert_allclose(rows, answers(checkpoint), atol=TOLERANCE)
 
@@ -56,7 +55,7 @@ def test_calibration_does_less_damage_than_rounding_on_text_that_it_has_not_seen
         result = calibrated(layerwise(checkpoint, windows[:40]), encoder, {n: plan.types[n] for n in matrices(tensors)})
         assert {name: tensor.type for name, tensor in result.items()} == plan.types
         judge = layerwise(checkpoint, windows[40:])
-        assert judge.damage(tensors, result) < 0.75 * judge.damage(tensors, rounded)
+        assert judge.divergence(tensors, result) < 0.75 * judge.divergence(tensors, rounded)
 
 
 def test_the_knapsack_finds_what_trying_everything_finds():

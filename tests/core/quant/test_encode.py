@@ -8,7 +8,7 @@ import pytest
 
 from rushlight.core.backends.native.target import supported_targets
 from rushlight.core.quant.encode import FIXED_RULE, converted, encode
-from rushlight.core.quant.gptq import Feedback, damped
+from rushlight.core.quant.gptq import GPTQ, damped
 from rushlight.core.quant.report import codes_of
 from rushlight.core.quant.workers import Workers
 from rushlight.core.tensors.blocks import FORMATS
@@ -44,7 +44,7 @@ def test_searched_blocks_have_no_more_error_than_llama_cpps(name):
 @every_type
 def test_awkward_rows_stay_close(kind):
     rows = awkward_rows()
-    plain = Feedback(np.eye(256, dtype=np.float32))
+    plain = GPTQ(np.eye(256, dtype=np.float32))
     for stored in encode(rows, kind, np.ones(256, np.float32)), plain.encode(rows, kind):
         errors = np.linalg.norm(gguf.dequantize(stored, kind) - rows, axis=1)
         step = 2.0 ** (1 - sum(part.width for part in FORMATS[kind].codes))
@@ -58,7 +58,7 @@ def test_importance_and_feedback_each_lessen_the_error_in_the_outputs(kind):
     shared = random.standard_normal((2048, 32)) @ random.standard_normal((32, 512))
     x = ((shared + random.standard_normal((2048, 512))) * np.exp(random.standard_normal(512))).astype(np.float32)
     learning, unseen = np.split(x, [1536])
-    feedback = Feedback(damped(learning.T @ learning, len(learning), 0.001))
+    feedback = GPTQ(damped(learning.T @ learning, len(learning), 0.001))
     encodings = (
         encode(weights, kind),
         encode(weights, kind, np.square(learning).mean(0)),

@@ -93,6 +93,13 @@ def tanh(x: Value) -> Value:
     return where(magnitude(x) < 0.25, series, 2 * sigmoid(2 * x) - 1)
 
 
+def softplus(x: Value) -> Value:
+    """log(1 + e**x) is max(x, 0) + log(1 + t) for t = e**-|x|, and log(1 + t) is 2 artanh(t / (2 + t))."""
+    t = exp2(magnitude(x) * -LOG2_E)
+    ratio = t / (2 + t)
+    return fma(ratio, polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(8)]), maximum(x, 0))
+
+
 def normal_cdf(x: Value) -> Value:
     """From Abramowitz and Stegun's 7.1.26."""
     t = 1 / fma(magnitude(x), x.type(0.3275911 / math.sqrt(2)), x.type(1))

@@ -1,26 +1,27 @@
 """`Ops` on compiled kernels. Each operation checks its shapes and adds its kernel calls to a recording."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
-from rushlight.core.backends.native.compiler import Source, compiler_for
+from rushlight.core.backends.formula import Formula, traced
+from rushlight.core.backends.native.compiler import Kernel, Source, compiler_for
 from rushlight.core.backends.native.kernels import attention as attention_kernels
-from rushlight.core.backends.native.kernels import experts, matmul, rows
+from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows
 from rushlight.core.backends.native.layout import InputFormat
 from rushlight.core.backends.native.matrices import Matrix, MatrixLoader
 from rushlight.core.backends.native.memory import allocate
 from rushlight.core.backends.native.pool import pool_for
-from rushlight.core.backends.native.program import Batch, NativeProgram
+from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
 from rushlight.core.backends.native.recording import Argument, Extent, Rows
 from rushlight.core.backends.native.sampler import Sampler
 from rushlight.core.backends.native.target import choose_target
-from rushlight.core.backends.ops import Attention, Program
-from rushlight.core.cache import PAGE_SLOTS, Cache, CacheShape
-from rushlight.core.config import Activation
+from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring
+from rushlight.core.backends.paged import PagedState
+from rushlight.core.backends.state import MOST_DRAFTS, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.sampling import Candidates, Stage
 from rushlight.core.tensors.tensor import Floats, Tensor
 
@@ -44,10 +45,10 @@ class NativeOps:
         self.sampler = cache(partial(Sampler, self.compiler))
         self.profile: Counter[str] | None = None
         self.batch: Batch
-        self.fine = False
+        self.high_precision = False
 
-    def matrix(self, tensors: Sequence[Tensor], bias: Floats | None = None) -> Matrix:
-        return self.loader.load(tensors, bias)
+    def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
+        return self.loader.load(list(tensors.values()), bias)
 
     def matrix_bytes(self, tensor: Tensor) -> int:
         return self.loader.nbytes(tensor)
@@ -56,14 +57,14 @@ class NativeOps:
         return self.loader.table(tensor)
 
     def vector(self, values: Floats) -> Floats:
-        return np.array(values, np.float32)
+        return np.array(values, np.float32, order="C")
 
-    def new_cache(self, shape: CacheShape) -> Cache:
-        return Cache(partial(allocate, PAGE_SLOTS * shape.slot_bytes))
+    def new_state(self, layout: StateLayout) -> PagedState:
+        return PagedState(layout, allocate)
 
-    def compile(self, function: Callable[..., Rows], *, fine: bool = False) -> Program:
+    def compile(self, function: Callable[..., Rows], *, high_precision: bool = False) -> Program:
         def record(batch: Batch) -> Rows:
-            self.batch, self.fine = batch, fine
+            self.batch, self.high_precision = batch, high_precision
             return function(*batch.inputs)
 
         return NativeProgram(self.pool, record, lambda: self.profile)
@@ -71,9 +72,10 @@ class NativeOps:
     def _by_row(self, source: Source, extent: Extent, *arguments: Argument, **constants: object) -> None:
         self.batch.by_row(source.__name__, extent, self.compiler.kernel(source, **constants), *arguments)
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+    def linear(self, x: Rows, matrix: Matrix, routes: Routes | None = None) -> Rows:
+        """Dispatched rows know their experts from their extent."""
         out = self._product(x, matrix)
-        if not (self.fine and all(part.layout.quantized for part in matrix.parts)):
+        if not (self.high_precision and all(part.layout.quantized for part in matrix.parts)):
             return out
         lost = Rows.new(x.extent, x.width)
         self._by_row(matmul.rounding_error, x.extent, x, lost, columns=x.width)
@@ -108,59 +110,118 @@ class NativeOps:
         _require(sum(widths) == x.width, "split")
         return [Rows(x.buffer, width, x.offset + sum(widths[:index])) for index, width in enumerate(widths)]
 
-    def norm(self, x: Rows, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Rows:
+    def map(self, formula: Formula, *operands: Rows | Floats) -> Rows:
+        (extent,) = {x.extent for x in operands if isinstance(x, Rows)}
+        widths = tuple(x.width if isinstance(x, Rows) else x.size for x in operands)
+        _require(len(operands) <= 4 and set(widths) <= {1, max(widths)}, "map")
+        out = Rows.new(extent, max(widths))
+        padded = (*operands, out, out, out)[:4]
+        tables = [word for x in padded for word in ([x] if isinstance(x, Rows) else [x, 0])]  # a vector has stride 0
+        self._by_row(rows.elementwise, extent, *tables, out, term=traced(formula, len(operands)), widths=widths)  # type: ignore[arg-type]
+        return out
+
+    def concat(self, parts: Sequence[Rows]) -> Rows:
+        _require(all(part.extent is parts[0].extent for part in parts), "concat")
+        widths = [part.width for part in parts]
+        out = Rows.new(parts[0].extent, sum(widths))
+        for part, target in zip(parts, self.split(out, widths), strict=True):
+            self._by_row(rows.pick, out.extent, part, np.zeros(1, np.int64), 1, target, run=part.width)
+        return out
+
+    def pick(self, x: Rows, run: int, numbers: Sequence[int]) -> Rows:
+        _require(all(0 <= number < x.width // run for number in numbers), "pick")
+        out = Rows.new(x.extent, run * len(numbers))
+        self._by_row(rows.pick, x.extent, x, np.array(numbers, np.int64), len(numbers), out, run=run)
+        return out
+
+    def norm(self, x: Rows, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Rows:
         bias = np.zeros_like(weight) if bias is None else bias
         _require(x.width % len(weight) == 0 and bias.shape == weight.shape, "norm")
         out = Rows.new(x.extent, x.width)
-        self._by_row(rows.norm, x.extent, x, out, weight, bias, float(eps), x.width, run=len(weight), centred=centred)
-        return out
-
-    def rotate(self, x: Rows, turns: Rows, partners: tuple[int, ...]) -> Rows:
-        _require(x.width % len(partners) == 0 and turns.width == 2 * len(partners), "rotate")
-        out = Rows.new(x.extent, x.width)
-        self._by_row(rows.rotate, x.extent, x, turns, out, x.width, partners=partners)
-        return out
-
-    def attend(self, q: Rows, k: Rows, v: Rows, attention: Attention) -> Rows:
-        shape, plan, layer = attention.shape, self.batch.plan, attention.layer
-        heads = attention_kernels.Heads(attention.heads, shape.kv_heads, shape.head_dim, shape.type)
-        _require(q.width == heads.count * heads.size and k.width == v.width == heads.kv_count * heads.size, "attend")
-        _require(heads.count % heads.kv_count == 0 and 0 <= layer < shape.layers, "attend")
-        _require(len(attention.slopes) in (0, heads.count) and q.extent is self.batch.tokens, "attend")
-        plan.partial_bytes = max(plan.partial_bytes, 4 * heads.partial_floats)
-        plan.page_bytes = max(plan.page_bytes, PAGE_SLOTS * shape.slot_bytes)
-        self._by_row(attention_kernels.store, q.extent, plan.header, k, v, layer, heads=heads)
-        kernel = self.compiler.kernel(
-            attention_kernels.attend, heads=heads, cap=float(attention.cap), alibi=bool(attention.slopes)
+        self._by_row(
+            rows.norm, x.extent, x, out, weight, bias, float(eps), x.width, run=len(weight), layer_norm=layer_norm
         )
-        window = attention.window if 0 < attention.window < NO_WINDOW else NO_WINDOW
-        arguments = plan.header, q, layer, window, float(attention.scale), np.array(attention.slopes, np.float32)
-        self.batch.step("attention", plan.header, heads.kv_count, kernel, *arguments)
-        out = Rows.new(q.extent, q.width)
+        return out
+
+    def rotate(self, x: Rows, cos_sin: Rows, partners: tuple[int, ...]) -> Rows:
+        _require(x.width % len(partners) == 0 and cos_sin.width == 2 * len(partners), "rotate")
+        out = Rows.new(x.extent, x.width)
+        self._by_row(rows.rotate, x.extent, x, cos_sin, out, x.width, partners=partners)
+        return out
+
+    def _use(self, layout: StateLayout, *operands: Rows) -> None:
+        _require(self.batch.layout in (None, layout), "one program's states")
+        _require(all(x.extent is self.batch.tokens for x in operands), "a layer with a state")
+        self.batch.layout = layout
+
+    def store_kv(self, k: Rows, v: Rows, cache: KVRef) -> None:
+        self._use(cache.layout, k, v)
+        spec, plan = cache.spec, self.batch.attention_plan(cache.spec.window)
+        _require((k.width, v.width) == (spec.heads * spec.key_dim, spec.heads * spec.value_dim), "store_kv")
+        heads = attention_kernels.Heads(spec.heads, spec.heads, spec.key_dim, spec.value_dim, cache.layout.cache_type)
+        self._by_row(attention_kernels.store, k.extent, plan.header, k, v, cache.offset, heads=heads)
+
+    def attend(self, q: Rows, cache: KVRef, scoring: Scoring) -> Rows:
+        self._use(cache.layout, q)
+        spec, plan, slopes = cache.spec, self.batch.attention_plan(cache.spec.window), scoring.alibi_slopes
+        count = q.width // spec.key_dim
+        _require(q.width % (spec.heads * spec.key_dim) == 0 and len(slopes) in (0, count), "attend")
+        heads = attention_kernels.Heads(count, spec.heads, spec.key_dim, spec.value_dim, cache.layout.cache_type)
+        plan.partial_bytes = max(plan.partial_bytes, 4 * heads.partial_floats)
+        kernel = self.compiler.kernel(
+            attention_kernels.attend, heads=heads, softcap=float(scoring.softcap), alibi=bool(slopes)
+        )
+        window = min(spec.window or NO_WINDOW, NO_WINDOW)
+        arguments = plan.header, q, cache.offset, window, float(scoring.scale), np.array(slopes, np.float32)
+        self.batch.step("attention", plan.header, spec.heads, kernel, *arguments)
+        out = Rows.new(q.extent, count * spec.value_dim)
         self._by_row(attention_kernels.finish, q.extent, plan.header, out, heads=heads)
         return out
 
-    def activate(self, x: Rows, activation: Activation, gated: bool) -> Rows:
-        out = Rows.new(x.extent, x.width // 2 if gated else x.width)
-        self._by_row(rows.activate, x.extent, x, out, width=out.width, activation=activation, gated=gated)
+    def conv1d(self, x: Rows, weight: Floats, state: RecurrentRef) -> Rows:
+        self._use(state.layout, x)
+        taps, channels = weight.shape
+        _require(x.width == channels and state.spec == Recurrent((taps - 1) * channels, channels), "conv1d")
+        out, kernel = Rows.new(x.extent, channels), self.compiler.kernel(recurrent.conv1d, channels=channels, taps=taps)
+        self._recur("conv1d", channels // recurrent.conv_columns(channels), kernel, state, x, out, weight)
         return out
 
-    def cap(self, x: Rows, limit: float) -> Rows:
-        out = Rows.new(x.extent, x.width)
-        self._by_row(rows.cap, x.extent, x, out, float(limit), width=x.width)
+    def scan(self, q: Rows, k: Rows, v: Rows, g: Rows, beta: Rows, heads: Recurrence, state: RecurrentRef) -> Rows:
+        self._use(state.layout, q, k)
+        _require((k.width, v.width, g.width, beta.width) == heads.widths and q.width == k.width, "scan")
+        _require(heads.value_heads % heads.key_heads == 0, "scan")
+        _require(state.spec == Recurrent(heads.key_dim * v.width, sum(heads.widths)), "scan")
+        out, columns = Rows.new(q.extent, v.width), recurrent.scan_columns(heads, self.compiler.target.lanes)
+        kernel = self.compiler.kernel(recurrent.scan, heads=heads, columns=columns)
+        self._recur("scan", v.width // columns, kernel, state, q, self.concat([k, v, g, beta]), out)
         return out
 
-    def mixture(self, x: Rows, scores: Rows, used: int, normalize: bool, expert: Callable[[Rows], Rows]) -> Rows:
-        _require(1 <= used <= scores.width, "mixture")
-        pairs = self.batch.pairs(x.extent, scores.width, used)
-        sizes = {"experts": scores.width, "used": used}
-        self._by_row(experts.choose, x.extent, scores, pairs.chosen, pairs.shares, normalize=normalize, **sizes)
-        arguments = x.extent.words, pairs.chosen, pairs.extent.words, pairs.places, pairs.sources
+    def _recur(self, label: str, items: int, kernel: Kernel, state: RecurrentRef, *arguments: Argument) -> None:
+        plan = self.batch.recurrent_plan.header
+        self.batch.step(label, plan, items, kernel, plan, *arguments, state.offset, MOST_DRAFTS * state.input_offset)
+
+    def route(self, logits: Rows, routing: Routing) -> Routes:
+        _require(1 <= routing.used <= logits.width, "route")
+        routes, extent = self.batch.routes(logits.extent, logits.width, routing.used), logits.extent
+        sizes = {"experts": logits.width, "used": routing.used}
+        self._by_row(
+            experts.choose, extent, logits, routes.chosen, routes.weights, renormalize=routing.renormalize, **sizes
+        )
+        arguments = extent.words, routes.chosen, routes.extent.words, routes.places, routes.sources
         kernel = self.compiler.kernel(experts.sort_pairs, **sizes)
         self.batch.step("sort_pairs", np.ones(1, np.int64), 1, kernel, *arguments)
-        results = expert(self._gather(x, pairs.sources, pairs.extent))
-        out = Rows.new(x.extent, results.width)
-        self._by_row(experts.combine, x.extent, results, pairs.places, pairs.shares, out, width=out.width, used=used)
+        return routes
+
+    def dispatch(self, x: Rows, routes: Routes) -> Rows:
+        _require(x.extent is routes.rows, "dispatch")
+        return self._gather(x, routes.sources, routes.extent)
+
+    def combine(self, y: Rows, routes: Routes) -> Rows:
+        _require(y.extent is routes.extent, "combine")
+        out = Rows.new(routes.rows, y.width)
+        self._by_row(
+            experts.combine, out.extent, y, routes.places, routes.weights, out, width=y.width, used=routes.used
+        )
         return out
 
     def outputs(self, x: Rows) -> Rows:
@@ -171,6 +232,9 @@ class NativeOps:
         out = Rows.new(extent, x.width)
         self._by_row(rows.gather, extent, x, sources, out, width=x.width)
         return out
+
+    def read(self, result: Floats) -> Floats:
+        return result
 
     def sample(self, logits: Floats, chain: Sequence[Stage], history: Sequence[int]) -> Candidates:
         return self.sampler(len(logits))(logits, chain, history)

@@ -18,11 +18,10 @@ from typing import Annotated, Any, get_args
 
 from llvmlite import binding as llvm
 
-from rushlight.core import cache as kv_cache
 from rushlight.core.backends.native.memory import address
 from rushlight.core.backends.native.target import Target
 from rushlight.core.backends.native.vector import F32, F64, I32, I64, U8, Operand, Pointer, Value, emit
-from rushlight.core.tensors import blocks
+from rushlight.core.machine import after_fork
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, replacing
 
@@ -78,12 +77,16 @@ class Compiler:
         self.kernels: dict[object, Kernel] = {}
         self.lock = threading.Lock()
         self.announced = False
+        after_fork(self, Compiler._unlock)
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
         machine = llvm.Target.from_triple(target.triple).create_target_machine
         self.machine = machine(target.cpu, target.features, opt=2, jit=True)
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.machine)
+
+    def _unlock(self) -> None:
+        self.lock = threading.Lock()
 
     def kernel(self, source: Source, **constants: object) -> Kernel:
         key = (source, *constants.items())
@@ -93,7 +96,7 @@ class Compiler:
             return self.kernels[key]
 
     def _load(self, source: Source, constants: dict[str, object]) -> Kernel:
-        # A kernel from outside this folder is not covered by the fingerprint, so its own file is hashed too.
+        # A kernel from outside the backends is not covered by the fingerprint, so its own file is hashed too.
         identity = _digest(_file_digest(Path(source.__code__.co_filename)), repr(sorted(constants.items())))
         name = f"{source.__name__}_{identity}"
         path = cache_folder() / "kernels" / self.fingerprint / name
@@ -149,7 +152,9 @@ def _file_digest(path: Path) -> str:
 
 
 def _source_digest() -> str:
-    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(blocks.__file__), Path(kv_cache.__file__)]
+    """Of all that a kernel may import."""
+    backends = Path(__file__).parents[1]
+    paths = [*sorted(backends.rglob("*.py")), backends.parent / "tensors" / "blocks.py"]
     return _digest(*map(_file_digest, paths))
 
 

@@ -1,60 +1,50 @@
-"""Divides a batch's attention into tasks, and writes the tables that the attention kernels read."""
+"""Writes the tables through which kernels find each sequence's state, and divides attention into tasks."""
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rushlight.core.backends.native.kernels.attention import TASK_WORDS
 from rushlight.core.backends.native.memory import address, allocate
 from rushlight.core.backends.ops import Span
-from rushlight.core.cache import PAGE_SLOTS
+from rushlight.core.backends.paged import Extent
+from rushlight.core.backends.state import PAGE_SLOTS
 
 TASK_ROWS = 12  # a whole number of query tiles, which take turns at a page while it is in the processor's cache
 
 
-class Plan:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+class AttentionPlan:
+    """For all the KV caches that have one window."""
+
+    def __init__(self, window: int, threads: int) -> None:
+        self.window, self.threads = window, threads
         self.header = np.zeros(4, np.int64)
-        self.page_bytes = self.partial_bytes = 0  # the most that the program's attention needs; the latter for a row
+        self.partial_bytes = 0  # the most that the program's attention needs for a row
         self.partials = allocate(0)
         self.partials_at = 0
 
     def write(self, spans: Sequence[Span]) -> None:
         """The words are in the order that `kernels.attention` names them."""
-        addresses: list[int] = []
-        for span in spans:
-            room = PAGE_SLOTS * sum(page.nbytes == self.page_bytes for page in span.cache.pages)
-            if (
-                not 0
-                <= span.cache.length
-                < span.cache.length + span.count
-                <= room
-                == PAGE_SLOTS * len(span.cache.pages)
-            ):
-                raise ValueError("a span must have rows, and room for them in its cache")
-            addresses += map(address, span.cache.pages)
-        self.pages = array("q", addresses)
-        pages_at, partial = address(self.pages), 0
         rows: list[int] = []  # each one's first task
         tasks: list[int] = []
+        partial, self.page_tables = 0, []
         for span in spans:
-            start, end = span.cache.length, span.cache.length + span.count
-            mutual = min(span.horizon, end) - 1
+            start, held = span.state.first_slot, span.state.pages[self.window]
+            oldest, stop = self._first_page(start), (start + span.count - 1) // PAGE_SLOTS + 1
+            self.page_tables.append(table := array("q", [held[number].address for number in range(oldest, stop)]))
+            pages_at = table.buffer_info()[0] - 8 * oldest
             # A few rows make too few tasks for all the threads, so each of their pages is a task of its own.
             split = span.count <= TASK_ROWS and len(spans) < 4 * self.threads
-            for first in range(start, end, TASK_ROWS):
-                count = min(TASK_ROWS, end - first)
-                pages = max(first + count - 1, mutual) // PAGE_SLOTS + 1
-                parts, step = (pages, 1) if split else (1, pages)
+            for first, count, seen in _groups(span, start):
+                pages = range(self._first_page(first), max(first + count - 1, seen) // PAGE_SLOTS + 1)
+                parts, step = (len(pages), 1) if split else (1, len(pages))
                 first_task = len(tasks) // TASK_WORDS
-                for page in range(0, pages, step):
-                    tasks += len(rows), count, first, mutual, pages_at, page, page + step, partial, parts
+                for page in pages[::step]:
+                    tasks += len(rows), count, first, seen, pages_at, page, page + step, partial, parts
                     partial += count
                 rows += [first_task] * count
-            pages_at += 8 * len(span.cache.pages)
         if len(self.partials) < partial * self.partial_bytes:
             self.partials = allocate(2 * partial * self.partial_bytes)
             self.partials_at = address(self.partials)
@@ -62,3 +52,34 @@ class Plan:
         rows_at = address(self.tables)
         header = len(tasks) // TASK_WORDS, rows_at, rows_at + 8 * len(rows), self.partials_at
         struct.pack_into("4q", self.header.data, 0, *header)
+
+    def _first_page(self, slot: int) -> int:
+        return max(0, slot - self.window + 1) // PAGE_SLOTS if self.window else 0
+
+
+def _groups(span: Span, start: int) -> Iterator[tuple[int, int, int]]:
+    """For each few rows: their first slot, their count, and the last slot of their bidirectional run, or -1."""
+    done = 0
+    for run in (*span.bidirectional, range(span.count, span.count)):
+        if not done <= run.start <= run.stop <= span.count:
+            raise ValueError("bidirectional runs must lie within their span, in order")
+        for low, high, seen in (done, run.start, -1), (run.start, run.stop, start + run.stop - 1):
+            for first in range(low, high, TASK_ROWS):
+                yield start + first, min(TASK_ROWS, high - first), seen
+        done = run.stop
+
+
+class RecurrentPlan:
+    def __init__(self) -> None:
+        self.header = np.zeros(2, np.int64)
+
+    def write(self, spans: Sequence[Span], extents: Sequence[Extent]) -> None:
+        """The words are in the order that `kernels.recurrent` names them."""
+        self.table, row = array("q"), 0
+        for span, after in zip(spans, extents, strict=True):
+            buffers = span.state.now.buffer, after.buffer
+            self.table.extend([row, span.count, span.drafts, span.state.now.journalled])
+            self.table.extend([buffer.address for buffer in buffers])
+            self.table.extend([buffer.journal.address if buffer.journal else 0 for buffer in buffers])
+            row += span.count
+        struct.pack_into("2q", self.header.data, 0, len(spans), address(self.table))

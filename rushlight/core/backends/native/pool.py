@@ -30,6 +30,7 @@ from rushlight.core.backends.native.vector import (
     when,
     where,
 )
+from rushlight.core.machine import after_fork
 
 # A step is these words: the address of a count; the items for each one counted; its own length in words; then,
 # up to there, pairs of a kernel's address and its arguments' address. An item goes through all the kernels in turn.
@@ -115,16 +116,22 @@ class Pool:
         self.work = compiler.kernel(work)
         self.board = allocate(8 * (LANES + threads * SPACING)).view(np.int64)
         self.board_at = address(self.board)
+        self.closing = False
+        self._start()
+        atexit.register(self.close)
+        after_fork(self, Pool._start)
+
+    def _start(self) -> None:
+        """A forked child has none of its parent's threads, and one of them may have been in the middle of a step."""
+        self.board[:] = 0
         self.lock = threading.Lock()
         self.awake = threading.Event()
-        self.closing = False
         self.workers = [
             threading.Thread(target=self._serve, args=(own,), name=f"rushlight-{own}", daemon=True)
-            for own in range(1, threads)
+            for own in range(1, self.threads)
         ]
         for worker in self.workers:
             worker.start()
-        atexit.register(self.close)
 
     def run(self, stops: Sequence[int]) -> list[int]:
         """Runs the steps from the first address to the last, and gives the time in nanoseconds at each address.

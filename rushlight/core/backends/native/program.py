@@ -6,23 +6,25 @@ from functools import cache
 
 import numpy as np
 
-from rushlight.core.backends.native.planning import Plan
+from rushlight.core.backends import paged
+from rushlight.core.backends.native.planning import AttentionPlan, RecurrentPlan
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.backends.native.recording import Extent, Recording, Rows
 from rushlight.core.backends.ops import Span
+from rushlight.core.backends.state import StateLayout
 from rushlight.core.tensors.tensor import Floats
 
 LEAST_CAPACITY = 256
 WORK_BETWEEN_STOPS = 1 << 34  # multiply-adds before control returns to Python, where Ctrl-C is heard
 
 
-class Pairs:
-    """What a mixture of experts keeps for each pair of a row and one of its chosen experts."""
+class Routes:
+    """What an MoE layer keeps for each pair of a row and one of its chosen experts."""
 
     def __init__(self, rows: Extent, experts: int, used: int) -> None:
-        self.extent = Extent(rows.capacity * used, experts)
+        self.rows, self.used, self.extent = rows, used, Extent(rows.capacity * used, experts)
         self.chosen, self.places, self.sources = np.zeros((3, self.extent.capacity), np.int64)
-        self.shares = np.zeros(self.extent.capacity, np.float32)
+        self.weights = np.zeros(self.extent.capacity, np.float32)
 
 
 class Batch(Recording):
@@ -32,12 +34,20 @@ class Batch(Recording):
         super().__init__()
         self.tokens, self.outputs = Extent(capacity), Extent(capacity)
         self.output_rows = np.zeros(capacity, np.int64)
-        self.plan = Plan(threads)
+        self.threads = threads
+        self.layout: StateLayout | None = None  # of the states that it reads and writes
+        self.attention_plans: dict[int, AttentionPlan] = {}  # by window
+        self.recurrent_plan = RecurrentPlan()
         self.inputs = [Rows.new(self.tokens, width) for width in widths]
-        self.pairs = cache(Pairs)  # the layers take turns with it
+        self.routes = cache(Routes)  # the layers take turns with it, and so with its rows' memory
         self.row_work = 1  # multiply-adds for one token
 
-    def describe(self, spans: Sequence[Span], inputs: Sequence[Floats]) -> None:
+    def attention_plan(self, window: int) -> AttentionPlan:
+        return self.attention_plans.setdefault(window, AttentionPlan(window, self.threads))
+
+    def describe(self, spans: Sequence[Span], extents: Sequence[paged.Extent], inputs: Sequence[Floats]) -> None:
+        if self.layout and any(span.state.layout is not self.layout for span in spans):
+            raise ValueError("a state belongs to another model")
         outputs: list[int] = []
         count = 0
         for span in spans:
@@ -46,8 +56,10 @@ class Batch(Recording):
         self.tokens.resize(count)
         self.outputs.resize(len(outputs))
         self.output_rows[: len(outputs)] = outputs
-        if self.plan.partial_bytes:
-            self.plan.write(spans)
+        for plan in self.attention_plans.values():
+            plan.write(spans)
+        if self.layout and self.layout.floats:
+            self.recurrent_plan.write(spans, extents)
         for rows, values in zip(self.inputs, inputs, strict=True):
             rows.array(count)[...] = values
 
@@ -65,12 +77,15 @@ class NativeProgram:
             self.result = self.record(self.batch)
             self.addresses = self.batch.assemble([*self.batch.inputs, self.result])
             self.capacity = capacity
-        self.batch.describe(spans, inputs)
+        extents = [span.state.begin(span.count, span.drafts) for span in spans]
+        self.batch.describe(spans, extents, inputs)
         if (profile := self.profile()) is not None:
             self._run_timed(profile)
         else:
             stride = max(1, len(self.addresses) * WORK_BETWEEN_STOPS // (count * self.batch.row_work))
             self.pool.run([*self.addresses[:-1:stride], self.addresses[-1]])
+        for span, extent in zip(spans, extents, strict=True):
+            span.state.next = extent
         return self.result.array(int(self.result.extent.words[0]))
 
     def _run_timed(self, profile: Counter[str]) -> None:

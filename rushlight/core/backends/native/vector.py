@@ -196,6 +196,10 @@ class Pointer:
         offset, lanes = place if isinstance(place, tuple) else (place, 0)
         _builder().store((self.element * lanes)(value).ir, (self + offset).ir, align=1)
 
+    @property
+    def address(self) -> Value:
+        return Value(_builder().ptrtoint(self.ir, I64.ir), I64)
+
     def of(self, element: Type) -> "Pointer":
         return Pointer(self.ir, element)
 

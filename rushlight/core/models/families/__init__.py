@@ -5,12 +5,14 @@ import pkgutil
 from dataclasses import replace
 from functools import cache
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import Family, Header
-from rushlight.core.models.inventory import check_tensors, check_types
-from rushlight.core.models.scaling import trained_context
+from rushlight.core.models.family import Family
+from rushlight.core.models.fused import unfused
+from rushlight.core.models.header import Header
+from rushlight.core.models.rope_scaling import FACTOR_TENSORS, default_context, trained_context
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import check_types
 from rushlight.errors import RushlightError, log
 
 # Header keys that `configure` has no need of, or that other parts of the program read.
@@ -18,6 +20,15 @@ INCIDENTAL_KEYS = {
     *("vocab_size", "feed_forward_length", "expert_used_count", "tensor_data_layout", "pooling_type"),
     *("classifier.output_labels", "rope.scaling.finetuned", "rope.freq_base_swa", "attention.rope_pattern"),
 }
+# Tensors that are read outside the layers: by RoPE's scaling, by P-Tuning, and for a cross-encoder's score.
+OUTSIDE_TENSORS = (
+    *FACTOR_TENSORS,
+    "prefix_kv.weight",
+    "cls.weight",
+    "cls.bias",
+    "cls.output.weight",
+    "cls.output.bias",
+)
 ENCODER_DECODERS = ("t5", "t5encoder", "mt5", "bart", "mbart", "marian", "whisper")
 
 
@@ -68,10 +79,11 @@ def family_of(checkpoint: Checkpoint) -> Family:
 def completed(checkpoint: Checkpoint) -> Checkpoint:
     """A file of an unknown architecture stays as it is, since its vocabulary and header can still be of use."""
     family = _find(checkpoint)
-    return family.complete(checkpoint) if family else checkpoint
+    return family.complete(unfused(checkpoint)) if family else checkpoint
 
 
-def configure(checkpoint: Checkpoint, context: int | None = None) -> Config:
+def configure(checkpoint: Checkpoint, context: int | None = None) -> ModelSpec:
+    """`context` is what the user asked for, if anything."""
     if checkpoint.metadata.get("general.type") == "adapter":
         raise RushlightError("this file is an adapter: pass it to --lora, and its base model to --model")
     family = family_of(checkpoint)
@@ -81,17 +93,29 @@ def configure(checkpoint: Checkpoint, context: int | None = None) -> Config:
         raise RushlightError(f"the context must be at least 1 token, not {context}")
     check_types(checkpoint.tensors)
     header = Header(checkpoint, family.header_defaults)
-    config = replace(family.configure(header, context), headless=bool(checkpoint.metadata.get("rushlight.headless")))
-    check_tensors(checkpoint.tensors, config, family.required)
-    if config.mask == "full" and any(config.windows):
-        raise RushlightError("an encoder with a sliding window is not supported")
+    header.context = context or default_context(header, checkpoint.tensors)
+    spec = family.spec(header)
+    if checkpoint.metadata.get("rushlight.headless") and "output.weight" not in checkpoint.tensors:
+        spec = replace(spec, head=None)
+    _refuse_unused(spec, header)
 
     trained = trained_context(header)
     if table := checkpoint.tensors.get("position_embd.weight"):
-        if config.context > table.rows:
-            raise RushlightError(f"a context of {config.context} is more than the model's {table.rows} positions")
-    elif config.context > trained:
-        log.warning("a context of %d is more than the %d tokens that the model was made for", config.context, trained)
+        if spec.context > table.rows:
+            raise RushlightError(f"a context of {spec.context} is more than the model's {table.rows} positions")
+    elif spec.context > trained:
+        log.warning("a context of %d is more than the %d tokens that the model was made for", spec.context, trained)
     for key in sorted(header.values.keys() - header.asked - INCIDENTAL_KEYS)[:10]:
         log.warning("ignoring the model's setting %s = %s", quoted(key), quoted(header.values[key]))
-    return config
+    return spec
+
+
+def _refuse_unused(spec: ModelSpec, header: Header) -> None:
+    """A tensor that no layer asks for, such as a misnamed bias, would otherwise change the answers in silence."""
+    used = spec.inventory(header.tensors).names.union(OUTSIDE_TENSORS)
+    drafting = tuple(f"blk.{index}." for index in range(header.layers, header.blocks))
+    for name in header.tensors:
+        if name not in used and not name.startswith(drafting):
+            raise RushlightError(
+                f"tensor {quoted(name)} has no place in a {spec.family} model of {header.layers} layers"
+            )

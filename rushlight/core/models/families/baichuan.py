@@ -1,17 +1,18 @@
-"""Baichuan and Baichuan2. The 7B models have rotary positions and the 13B models ALiBi."""
+"""Baichuan and Baichuan2. The 7B models have RoPE and the 13B models ALiBi."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, with_defaults
-from rushlight.core.models.inventory import check_types
+from rushlight.core.backends.ops import Scoring
+from rushlight.core.layers.rope import Rope
+from rushlight.core.models.family import Family, RowOrders, head_rows, paired, with_defaults
+from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
-from rushlight.core.tensors.tensor import Floats, Tensor
+from rushlight.core.tensors.tensor import Floats, Tensor, check_types
 
 SECOND_VOCABULARY = 125696  # Baichuan2's, which is the only way to tell it from the first
 HIDDEN_OF_13B, LAYERS_OF_13B = 5120, 40
@@ -46,10 +47,13 @@ class Baichuan(Family):
         sampling = {"temp": 0.3, "top_k": 5, "top_p": 0.85, "penalty_repeat": 1.05 if second else 1.1}
         return with_defaults(checkpoint, "baichuan", sampling | {"penalty_last_n": -1})
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        config = super().configure(header, context)
-        bias = header.number("attention.max_alibi_bias", 8 if header.layers == LAYERS_OF_13B else 0, least=0)
-        return replace(config, rotaries=(None,), alibi_slopes=_slopes(header.heads, bias)) if bias else config
+    def scoring(self, h: Header) -> Scoring:
+        bias = h.number("attention.max_alibi_bias", 8 if h.layers == LAYERS_OF_13B else 0, least=0)
+        return replace(super().scoring(h), alibi_slopes=_slopes(h.heads, bias) if bias else ())
+
+    def rope(self, h: Header, index: int) -> Rope | None:
+        rope = super().rope(h, index)  # either way, so that its keys count as read
+        return None if self.scoring(h).alibi_slopes else rope
 
 
 def _with_unit_rows(head: Tensor) -> Tensor:

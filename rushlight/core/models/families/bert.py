@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from gguf import PoolingType
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import Family, Header
+from rushlight.core.layers.ends import Embedding
+from rushlight.core.layers.residual import Block, PostNorm
+from rushlight.core.layers.weights import LayerSpec
+from rushlight.core.models.family import Family
+from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Tensor
@@ -17,8 +20,10 @@ from rushlight.errors import RushlightError
 class Bert(Family):
     architecture = "bert"
     model_types: tuple[str, ...] = ("bert",)
+    kind = "encoder"
     activation = "gelu"
-    centred_norm = True
+    gated = False
+    layer_norm = True
     defaults = {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
     assumed = {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
     ignored = r"embeddings\.(position|token_type)_ids|(cls|lm_head|qa_outputs)\..*"  # buffers, and other tasks' heads
@@ -60,9 +65,21 @@ class Bert(Family):
         metadata["bert.classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(count)]
         return tensors
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        header.require("position_embd.weight", "token_embd_norm.weight")
-        return replace(super().configure(header, context), residual="post", mask="full", rotaries=(None,))
+    def embedding(self, h: Header) -> Embedding:
+        types, norm = "token_types.weight" in h.tensors, self.norm(h, "token_embd_norm")
+        return replace(super().embedding(h), learned_positions=True, token_types=types, norm=norm)
+
+    def layer(self, h: Header, index: int) -> LayerSpec:
+        return Block(
+            PostNorm(self.attention(h, index), self.norm(h, "attn_output_norm")),
+            PostNorm(self.feed_forward(h, index), self.norm(h, "layer_output_norm")),
+        )
+
+    def final_norm(self, h: Header) -> None:
+        return None
+
+    def rope(self, h: Header, index: int) -> None:
+        return None
 
 
 class Roberta(Bert):

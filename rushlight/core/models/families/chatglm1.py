@@ -1,24 +1,53 @@
 """The first ChatGLM-6B: a prompt that sees itself in both directions, 2-D positions and a scaled residual."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from rushlight.core.config import Config, Rotary
-from rushlight.core.models.family import Family, Header, RowOrders, head_rows, with_defaults
+import numpy as np
+
+from rushlight.core.backends.ops import Rows
+from rushlight.core.layers.inputs import Pass, SequenceInput
+from rushlight.core.layers.norm import Norm
+from rushlight.core.layers.residual import Block
+from rushlight.core.layers.rope import Rope
+from rushlight.core.layers.weights import Layer, LayerSpec, Weights
+from rushlight.core.models.family import Family, RowOrders, head_rows, with_defaults
+from rushlight.core.models.header import Header
 from rushlight.core.models.prefix import PREFIX_NAMES, with_prefix_computed
-from rushlight.core.models.scaling import plain_rotary
+from rushlight.core.models.rope_scaling import plain_rope
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Ints
 
 RESIDUAL_SCALE = math.sqrt(2 * 28)  # the published model's 28 layers, however many there are
+
+
+@dataclass(frozen=True)
+class ScaledResidual:
+    """The stream goes on from the norm: RESIDUAL_SCALE * norm(x) + branch(norm(x))."""
+
+    norm: Norm
+    branch: LayerSpec
+
+    def build(self, w: Weights) -> Layer:
+        ops, norm, branch = w.ops, self.norm.build(w), self.branch.build(w)
+
+        def residual(x: Rows, p: Pass) -> Rows:
+            x = norm(x)
+            return ops.add(x, branch(x, p), RESIDUAL_SCALE)
+
+        return residual
 
 
 class ChatGLM1(Family):
     architecture = "chatglm1"
     model_types = ("chatglm",)
+    kind = "prefix_lm"
     activation = "gelu_tanh"
-    centred_norm = True
+    gated = False
+    layer_norm = True
     aliases = {
         "num_layers": "num_hidden_layers",
         "inner_hidden_size": "intermediate_size",
@@ -51,11 +80,29 @@ class ChatGLM1(Family):
     def complete(self, checkpoint: Checkpoint) -> Checkpoint:
         return with_defaults(with_prefix_computed(checkpoint), "chatglm", {"temp": 0.95, "top_p": 0.7, "top_k": 0})
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        header.require("output_norm.bias")  # the last record of a .bin, which may have been cut just before it
-        config, half = super().configure(header, context), header.head_dim // 2
-        prompt, reply = (plain_rotary(header.number("rope.freq_base", 1e4), half, first=first) for first in (0, half))
-        rotary = Rotary(
-            prompt.pairs + reply.pairs, prompt.frequencies + reply.frequencies, reply_pairs=len(reply.pairs)
+    def layer(self, h: Header, index: int) -> LayerSpec:
+        return Block(
+            ScaledResidual(self.norm(h, "attn_norm"), self.attention(h, index)),
+            ScaledResidual(self.norm(h, "ffn_norm"), self.feed_forward(h, index)),
         )
-        return replace(config, rotaries=(rotary,), mask="prompt", residual="scaled", residual_scale=RESIDUAL_SCALE)
+
+    def final_norm(self, h: Header) -> Norm | None:
+        h.require("output_norm.bias")  # the last record of a .bin, which may have been cut just before it
+        return super().final_norm(h)
+
+    def rope(self, h: Header, index: int) -> Rope:
+        """Each half of a head follows one of the two positions."""
+        base, half = h.number("rope.freq_base", 1e4, least=2), h.head_dim // 2
+        first, second = (plain_rope(h.head_dim, base, half, first=start) for start in (0, half))
+        axes = (0,) * len(first.pairs) + (1,) * len(second.pairs)
+        return Rope(h.head_dim, first.pairs + second.pairs, first.frequencies + second.frequencies, axes=axes)
+
+    def positions(self) -> Callable[[SequenceInput], Ints]:
+        return _two_positions
+
+
+def _two_positions(sequence: SequenceInput) -> Ints:
+    """The first stops counting at the mask token before <sop>, and the second counts on from there."""
+    indices = np.array(sequence.rows)
+    in_prompt = np.minimum(indices, sequence.bidirectional[0].stop - 1)
+    return np.stack([in_prompt, indices - in_prompt])

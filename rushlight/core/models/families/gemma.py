@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import MAX_LAYERS, Family, Header, window_metadata
-from rushlight.core.models.scaling import plain_rotary
-from rushlight.core.tensors import views
+from rushlight.core.backends.ops import Scoring
+from rushlight.core.layers.ends import Embedding
+from rushlight.core.layers.rope import Rope
+from rushlight.core.models.family import Family, window_metadata, with_norms_from_one
+from rushlight.core.models.header import MAX_LAYERS, Header
+from rushlight.core.models.rope_scaling import plain_rope
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Tensor
 
@@ -29,7 +31,7 @@ class Gemma2(Family):
     window_period = 2
     layers_of_27b = 46
     header_defaults = {"attention.sliding_window": 4096, CAPS[0]: 50.0, CAPS[1]: 30.0}
-    required: tuple[str, ...] = ("post_attention_norm", "post_ffw_norm")
+    result_norms = True
     aliases = {"hidden_activation": "hidden_act"}
     defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 8192, CAPS[0]: 50.0, CAPS[1]: 30.0}
     block_names = {
@@ -46,34 +48,29 @@ class Gemma2(Family):
         return keys | {"attention.scale": config.number("query_pre_attn_scalar") ** -0.5}
 
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
-        """Gemma's norms multiply by one more than their weights."""
-        norms = [name for name in tensors if name.endswith("norm.weight")]
-        return tensors | {name: views.mapped(tensors[name], lambda weight: weight + 1) for name in norms}
+        return with_norms_from_one(tensors)
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        config = super().configure(header, context)
+    def embedding(self, h: Header) -> Embedding:
+        return replace(super().embedding(h), scale=h.hidden**0.5)
+
+    def scoring(self, h: Header) -> Scoring:
         # llama.cpp's files do not record the scale. Only the largest size has an unusual one.
-        width = header.hidden / header.heads if header.layers == self.layers_of_27b else header.head_dim
-        return replace(
-            config, embedding_scale=header.hidden**0.5, attention_scale=config.attention_scale or width**-0.5
-        )
+        width = h.hidden / h.heads if h.layers == self.layers_of_27b else h.head_dim
+        return replace(super().scoring(h), scale=h.number("attention.scale", 0, least=0) or width**-0.5)
 
 
 class Gemma3(Gemma2):
-    """Its windowed layers have a rotary of their own, which is never stretched."""
+    """Its windowed layers have a RoPE of their own, which is never stretched."""
 
     architecture = "gemma3"
     model_types = ("gemma3", "gemma3_text")
     window_period = 6
     layers_of_27b = 62
     header_defaults = {}
-    required = (*Gemma2.required, "attn_q_norm", "attn_k_norm")
+    qk_norm = True
     defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6}
     assumed = {"attn_logit_softcapping": None}
     ignored = r"(vision_tower|multi_modal_projector)\..*"
-
-    def settings(self, config: Fields) -> Fields:
-        return super().settings(config.section("text_config") if "text_config" in config else config)
 
     def metadata(self, config: Fields) -> dict[str, Any]:
         local = config.section("rope_parameters").section("sliding_attention")
@@ -84,7 +81,7 @@ class Gemma3(Gemma2):
             **super().metadata(config),
         }
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        config = super().configure(header, context)
-        local = plain_rotary(header.number("rope.freq_base_swa", 1e4, least=2), header.head_dim)
-        return replace(config, rotaries=tuple(local if window else config.rotaries[0] for window in config.windows))
+    def rope(self, h: Header, index: int) -> Rope | None:
+        local = plain_rope(h.head_dim, h.number("rope.freq_base_swa", 1e4, least=2), h.head_dim)
+        stretched = super().rope(h, index)
+        return local if self.window(h, index) else stretched

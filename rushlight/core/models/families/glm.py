@@ -9,7 +9,7 @@ class Glm4(Family):
     architecture = "glm4"
     model_types = ("glm4",)
     adjacent_pairs = True
-    required = ("post_attention_norm", "post_ffw_norm")
+    result_norms = True
     defaults = {"partial_rotary_factor": 0.5, "head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1.5625e-7}
     block_names = {
         **Family.block_names,

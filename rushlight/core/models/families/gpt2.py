@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import Family, Header
+from rushlight.core.layers.ends import Embedding
+from rushlight.core.models.family import Family
+from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Tensor
@@ -14,7 +15,8 @@ class GPT2(Family):
     architecture = "gpt2"
     model_types = ("gpt2",)
     activation = "gelu_tanh"
-    centred_norm = True
+    gated = False
+    layer_norm = True
     aliases = {
         "n_embd": "hidden_size",
         "n_layer": "num_hidden_layers",
@@ -45,6 +47,8 @@ class GPT2(Family):
         matrices = [name for name, tensor in tensors.items() if name.startswith("blk.") and len(tensor.shape) == 2]
         return tensors | {name: views.transposed(tensors[name]) for name in matrices}
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        header.require("position_embd.weight")
-        return replace(super().configure(header, context), rotaries=(None,))
+    def embedding(self, h: Header) -> Embedding:
+        return replace(super().embedding(h), learned_positions=True)
+
+    def rope(self, h: Header, index: int) -> None:
+        return None

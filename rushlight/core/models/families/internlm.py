@@ -1,6 +1,7 @@
 """InternLM, which is Llama with optional biases, and InternLM2, which packs q, k and v by key head."""
 
-from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, with_defaults
+from rushlight.core.models.family import Family, RowOrders, head_rows, paired, with_defaults
+from rushlight.core.models.header import Header
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
 

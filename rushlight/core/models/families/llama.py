@@ -1,10 +1,10 @@
 """Llama 1 to 3 and the models of the same shape: SmolLM, Mistral and Mixtral. Also SmolLM3."""
 
-from dataclasses import replace
 from typing import Any
 
-from rushlight.core.config import Config
-from rushlight.core.models.family import Family, Header, RowOrders, head_rows, paired, window_metadata
+from rushlight.core.layers.rope import Rope
+from rushlight.core.models.family import Family, RowOrders, head_rows, paired, window_metadata
+from rushlight.core.models.header import Header
 from rushlight.core.tensors.fields import Fields
 
 
@@ -56,17 +56,10 @@ class SmolLM3(Llama):
 
     def metadata(self, config: Fields) -> dict[str, Any]:
         keys = super().metadata(config)
-        usual = _all_but_every(config.integer("no_rope_layer_interval", 4), keys["block_count"])
-        turning = config.series(
-            "no_rope_layers", usual, length=len(usual)
-        )  # true where there is rotary, despite the name
-        return keys | {"attention.rope_pattern": [bool(turns) for turns in turning]}
+        period = config.integer("no_rope_layer_interval", 4)
+        usual = [(index + 1) % period != 0 for index in range(keys["block_count"])]
+        rotating = config.series("no_rope_layers", usual, length=len(usual))  # true for RoPE, despite the name
+        return keys | {"attention.rope_pattern": [bool(flag) for flag in rotating]}
 
-    def configure(self, header: Header, context: int | None) -> Config:
-        config = super().configure(header, context)
-        turning = header.series("attention.rope_pattern", _all_but_every(4, header.layers), length=header.layers)
-        return replace(config, rotaries=tuple(config.rotaries[0] if turns else None for turns in turning))
-
-
-def _all_but_every(period: int, layers: int) -> list[bool]:
-    return [(index + 1) % period != 0 for index in range(layers)]
+    def rope(self, h: Header, index: int) -> Rope | None:
+        return super().rope(h, index) if h.pattern("attention.rope_pattern", 4, index) else None

@@ -8,7 +8,7 @@ from rushlight.core.tensors.fields import Fields
 
 class Qwen2(Family):
     architecture = "qwen2"
-    model_types = ("qwen2",)
+    model_types: tuple[str, ...] = ("qwen2",)
     defaults = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
     def metadata(self, config: Fields) -> dict[str, Any]:
@@ -24,14 +24,14 @@ class Qwen2(Family):
 
 class Qwen3(Qwen2):
     architecture = "qwen3"
-    model_types = ("qwen3",)
-    required = ("attn_q_norm", "attn_k_norm")
+    model_types: tuple[str, ...] = ("qwen3",)
+    qk_norm = True
     defaults = {**Qwen2.defaults, "head_dim": 128}
 
 
 class Qwen3Moe(Qwen3):
     architecture = "qwen3moe"
-    model_types = ("qwen3_moe",)
+    model_types: tuple[str, ...] = ("qwen3_moe",)
     aliases = {"num_local_experts": "num_experts"}
     defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
     assumed = {"decoder_sparse_step": 1, "mlp_only_layers": []}
@@ -40,6 +40,7 @@ class Qwen3Moe(Qwen3):
         "mlp.gate": "ffn_gate_inp",
         "mlp.experts.gate_proj": "ffn_gate_exps",
         "mlp.experts.up_proj": "ffn_up_exps",
+        "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
         "mlp.experts.down_proj": "ffn_down_exps",
     }
 

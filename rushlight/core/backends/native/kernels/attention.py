@@ -1,8 +1,8 @@
-"""Attention over a paged cache, in three kernels: `store`, `attend` and `finish`.
+"""Attention over a paged KV cache, in three kernels: `store`, `attend` and `finish`.
 
 Each page gives a query a partial result: its highest score, its sum of weights and its weighted values. A query's
-partials are folded together in page order. Whether one item walks through all the pages (for prompts) or each page is
-an item and `finish` does the folding (for generation), the same numbers meet in the same order. A slot that a query
+partials are folded together in page order. Whether one item walks through all the pages (in prefill) or each page is
+an item and `finish` does the folding (in decoding), the same numbers meet in the same order. A slot that a query
 may not see has weight exactly zero, so it does not matter which queries share a tile either.
 """
 
@@ -17,6 +17,7 @@ from rushlight.core.backends.native.vector import (
     F32,
     I32,
     I64,
+    U8,
     U32,
     Operand,
     Pointer,
@@ -30,12 +31,12 @@ from rushlight.core.backends.native.vector import (
     when,
     where,
 )
-from rushlight.core.cache import PAGE_SLOTS, CacheType
+from rushlight.core.backends.state import PAGE_SLOTS, CacheType, head_bytes
 
 # The words of a plan, which `planning` writes for each batch: its header, each row's first task, and the tasks.
-# A task's rows see every slot up to their own or to MUTUAL. They have PARTS tasks in a series, each with its partials.
+# A task's rows see every slot up to their own or to SEEN. They have PARTS tasks in a series, each with its partials.
 TASK_COUNT, ROWS_AT, TASKS_AT, PARTIALS_AT = range(4)
-FIRST_ROW, ROW_COUNT, FIRST_SLOT, MUTUAL, PAGES_AT, FIRST_PAGE, STOP_PAGE, FIRST_PARTIAL, PARTS, TASK_WORDS = range(10)
+FIRST_ROW, ROW_COUNT, FIRST_SLOT, SEEN, PAGES_AT, FIRST_PAGE, STOP_PAGE, FIRST_PARTIAL, PARTS, TASK_WORDS = range(10)
 
 PARTIAL_EXTRA = 16  # floats after a partial's values: the highest score, the sum of weights, and padding
 NO_SCORE = -1e30
@@ -46,7 +47,8 @@ QUERY_TILE = 6
 class Heads:
     count: int
     kv_count: int
-    size: int
+    key_dim: int
+    value_dim: int
     cache_type: CacheType
 
     @property
@@ -56,13 +58,18 @@ class Heads:
     @property
     def partial_floats(self) -> int:
         """For one row."""
-        return self.count * (self.size + PARTIAL_EXTRA)
+        return self.count * (self.value_dim + PARTIAL_EXTRA)
 
-    def cached(self, task: Pointer, page: Value, layer: Value, kv_head: Value) -> Head:
-        return Head.find(task[PAGES_AT], page, layer * self.kv_count + kv_head, self.size, self.cache_type)
+    def cached(self, task: Pointer, page: Value, offset: Value, kv_head: Value) -> Head:
+        """`offset` is the layer's, as in its `KVRef`."""
+        size = head_bytes(self.key_dim, self.cache_type) + head_bytes(self.value_dim, self.cache_type)
+        start = Pointer.at(Pointer.at(task[PAGES_AT], I64)[page], U8) + (offset + kv_head * size) * PAGE_SLOTS
+        return Head(start, self.key_dim, self.value_dim, self.cache_type)
 
     def partial(self, plan: Pointer, index: Value, head: Value) -> Pointer:
-        return Pointer.at(plan[PARTIALS_AT], F32) + index * self.partial_floats + head * (self.size + PARTIAL_EXTRA)
+        return (
+            Pointer.at(plan[PARTIALS_AT], F32) + index * self.partial_floats + head * (self.value_dim + PARTIAL_EXTRA)
+        )
 
 
 @dataclass(frozen=True)
@@ -80,13 +87,13 @@ class _Query:
 @dataclass(frozen=True)
 class _Scoring:
     scale: Value
-    cap: float
+    softcap: float
     slopes: Pointer | None
 
     def __call__(self, dots: Value, slots: Value, query: _Query) -> Value:
         """Dot products as scores, which count in powers of two."""
-        if self.cap:
-            scores = tanh(dots * (self.scale / self.cap).to(F32)) * (self.cap * LOG2_E)
+        if self.softcap:
+            scores = tanh(dots * (self.scale / self.softcap).to(F32)) * (self.softcap * LOG2_E)
         else:
             scores = dots * (self.scale * LOG2_E).to(F32)
         if self.slopes:
@@ -103,44 +110,44 @@ def _first_task(plan: Pointer, row: Value) -> Pointer:
     return _task(plan, Pointer.at(plan[ROWS_AT], I64)[row])
 
 
-def store(row: Value, plan: WordsAt, k: Table, v: Table, layer: Value, *, heads: Heads) -> None:
+def store(row: Value, plan: WordsAt, k: Table, v: Table, offset: Value, *, heads: Heads) -> None:
     task = _first_task(plan, row)
     slot = task[FIRST_SLOT] + row - task[FIRST_ROW]
     for kv_head in loop(0, heads.kv_count):
-        cached = heads.cached(task, slot // PAGE_SLOTS, layer, kv_head)
-        cached.store(slot % PAGE_SLOTS, k[row] + kv_head * heads.size, v[row] + kv_head * heads.size)
+        cached = heads.cached(task, slot // PAGE_SLOTS, offset, kv_head)
+        cached.store(slot % PAGE_SLOTS, k[row] + kv_head * heads.key_dim, v[row] + kv_head * heads.value_dim)
 
 
 def attend(
     item: Value,
     plan: WordsAt,
     q: Table,
-    layer: Value,
+    offset: Value,
     window: Value,
     scale: Real,
     slopes: FloatsAt,
     *,
     heads: Heads,
-    cap: float,
+    softcap: float,
     alibi: bool,
 ) -> None:
-    """An item is one kv head of one task: a few rows of a sequence against some of its pages."""
+    """An item is one KV head of one task: a few rows of a sequence against some of its pages."""
     kv_head, task = item // plan[TASK_COUNT], _task(plan, item % plan[TASK_COUNT])
-    query_count = task[ROW_COUNT] * heads.group  # the query heads that share this kv head are handled together
+    query_count = task[ROW_COUNT] * heads.group  # with GQA, a KV head's query heads are handled together
 
     def query(page: Value, index: Value) -> _Query:
         row, head = task[FIRST_ROW] + index // heads.group, kv_head * heads.group + index % heads.group
         own = task[FIRST_SLOT] + index // heads.group - page * PAGE_SLOTS
-        last = maximum(own, task[MUTUAL] - page * PAGE_SLOTS)
+        last = maximum(own, minimum(task[SEEN] - page * PAGE_SLOTS, own + window - 1))
         partial = heads.partial(plan, task[FIRST_PARTIAL] + index // heads.group, head)
         first, stop = maximum(own - window + 1, 0), minimum(last + 1, PAGE_SLOTS)
-        return _Query(q[row] + head * heads.size, partial, head, own, first, stop)
+        return _Query(q[row] + head * heads.key_dim, partial, head, own, first, stop)
 
     for index in loop(0, query_count):
-        _clear(query(task[FIRST_PAGE], index).partial, heads.size)
-    scoring = _Scoring(scale, cap, slopes if alibi else None)
+        _clear(query(task[FIRST_PAGE], index).partial, heads.value_dim)
+    scoring = _Scoring(scale, softcap, slopes if alibi else None)
     for page in loop(task[FIRST_PAGE], task[STOP_PAGE]):
-        cached, done = heads.cached(task, page, layer, kv_head), Variable(0)
+        cached, done = heads.cached(task, page, offset, kv_head), Variable(0)
         for tile in sorted({QUERY_TILE, heads.group % QUERY_TILE, 1} - {0}, reverse=True):
             with repeat_while(lambda: done.value + tile <= query_count):
                 _attend_tile(cached, tile, lambda index: query(page, done.value + index), scoring)
@@ -153,25 +160,25 @@ def finish(row: Value, plan: WordsAt, out: Table, *, heads: Heads) -> None:
     for head in loop(0, heads.count):
         whole = heads.partial(plan, first, head)
         for part in loop(1, task[PARTS]):
-            _fold(whole, heads.partial(plan, first + part * task[ROW_COUNT], head), heads.size)
-        for at in runs(heads.size, tile_lanes()):
-            (out[row] + head * heads.size)[at] = whole[at] * (1 / whole[heads.size + 1])
+            _fold(whole, heads.partial(plan, first + part * task[ROW_COUNT], head), heads.value_dim)
+        for at in runs(heads.value_dim, tile_lanes()):
+            (out[row] + head * heads.value_dim)[at] = whole[at] * (1 / whole[heads.value_dim + 1])
 
 
 def _attend_tile(cached: Head, tile: int, query: Callable[[Operand], _Query], scoring: _Scoring) -> None:
     """Folds one page into the partials of `tile` consecutive queries."""
-    queries, partial_size = [query(index) for index in range(tile)], cached.size + PARTIAL_EXTRA
+    queries, partial_size = [query(index) for index in range(tile)], cached.value_dim + PARTIAL_EXTRA
     weights, fresh = scratch(F32, tile * PAGE_SLOTS), scratch(F32, tile * partial_size)
     first, stop = queries[0].first, queries[-1].stop
     with when(first < stop):
         first -= first % tile_lanes()
         _score(cached, queries, first, stop, weights)
         for index in loop(0, tile):
-            summary = fresh + index * partial_size + cached.size
+            summary = fresh + index * partial_size + cached.value_dim
             summary[0], summary[1] = _weigh(weights + index * PAGE_SLOTS, first, stop, query(index), scoring)
-        _mix(cached, tile, first, stop, weights, fresh)
+        _mix(cached, tile, (first, maximum(first, queries[0].stop), stop), weights, fresh)
         for index in loop(0, tile):
-            _fold(query(index).partial, fresh + index * partial_size, cached.size)
+            _fold(query(index).partial, fresh + index * partial_size, cached.value_dim)
 
 
 def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, scores: Pointer) -> None:
@@ -179,7 +186,7 @@ def _score(cached: Head, queries: list[_Query], first: Value, stop: Value, score
     lanes = tile_lanes()
     for slot in loop(first, stop, lanes):
         sums = [Variable((F32 * lanes)(0)) for _ in queries]
-        for dimension in loop(0, cached.size):
+        for dimension in loop(0, cached.key_dim):
             keys = cached.keys(slot, dimension)
             for summed, query in zip(sums, queries, strict=True):
                 summed.value = fma(keys, query.vector[dimension], summed.value)
@@ -201,16 +208,23 @@ def _weigh(scores: Pointer, first: Value, stop: Value, query: _Query, scoring: _
     return peak, total(mass.value)
 
 
-def _mix(cached: Head, tile: int, first: Value, stop: Value, weights: Pointer, partials: Pointer) -> None:
-    """partials[query] = the sum over slots of weights[query, slot] * value[slot]"""
-    for start, lanes in runs(cached.size, tile_lanes()):
+def _mix(cached: Head, tile: int, slots: tuple[Value, Value, Value], weights: Pointer, partials: Pointer) -> None:
+    """partials[query] = the sum over slots of weights[query, slot] * value[slot]
+
+    From the middle one of `slots` on, they lie ahead of some of the queries. A NaN there must not reach those.
+    """
+    first, ahead, stop = slots
+    for start, lanes in runs(cached.value_dim, tile_lanes()):
         sums = [Variable((F32 * lanes)(0)) for _ in range(tile)]
-        for slot in loop(first, stop):
-            values = cached.values(slot, start, lanes)
-            for index, summed in enumerate(sums):
-                summed.value = fma(values, weights[index * PAGE_SLOTS + slot], summed.value)
+        for low, high, masked in [(first, ahead, False), (ahead, stop, True)][:tile]:
+            for slot in loop(low, high):
+                values = cached.values(slot, start, lanes)
+                for index, summed in enumerate(sums):
+                    weight = weights[index * PAGE_SLOTS + slot]
+                    seen = where(values.type(weight).equals(0), 0, values) if masked else values
+                    summed.value = fma(seen, weight, summed.value)
         for index, summed in enumerate(sums):
-            partials[index * (cached.size + PARTIAL_EXTRA) + start, lanes] = summed.value
+            partials[index * (cached.value_dim + PARTIAL_EXTRA) + start, lanes] = summed.value
 
 
 def _clear(partial: Pointer, size: int) -> None:

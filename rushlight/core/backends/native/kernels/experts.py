@@ -1,4 +1,4 @@
-"""A mixture of experts. Each (row, chosen expert) is a pair; sorted by expert, they read each matrix once."""
+"""MoE. Each (row, chosen expert) is a pair; sorted by expert, they read each matrix once."""
 
 from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, maximum
 from rushlight.core.backends.native.compiler import FloatsAt, Table, WordsAt
@@ -8,9 +8,9 @@ from rushlight.core.backends.native.vector import F32, I64, Value, Variable, loo
 
 
 def choose(
-    row: Value, scores: Table, chosen: WordsAt, shares: FloatsAt, *, experts: int, used: int, normalize: bool
+    row: Value, scores: Table, chosen: WordsAt, weights: FloatsAt, *, experts: int, used: int, renormalize: bool
 ) -> None:
-    """A row's best experts, and each one's share of the result."""
+    """A row's best experts, and each one's routing weight."""
     left, highest = scratch(F32, experts), Variable(scores[row][0])
     for expert in loop(0, experts):
         left[expert] = scores[row][expert]
@@ -25,10 +25,10 @@ def choose(
         return exp2((scores[row][expert] - highest.value) * LOG2_E)
 
     mass = Variable(F32(0))
-    for index in loop(0, used if normalize else experts):
-        mass.value += weight(chosen[row * used + index] if normalize else index)
+    for index in loop(0, used if renormalize else experts):
+        mass.value += weight(chosen[row * used + index] if renormalize else index)
     for pair in loop(row * used, (row + 1) * used):
-        shares[pair] = weight(chosen[pair]) / mass.value
+        weights[pair] = weight(chosen[pair]) / mass.value
 
 
 def sort_pairs(
@@ -64,10 +64,10 @@ def sort_pairs(
 
 
 def combine(
-    row: Value, results: Table, places: WordsAt, shares: FloatsAt, out: Table, *, width: int, used: int
+    row: Value, results: Table, places: WordsAt, weights: FloatsAt, out: Table, *, width: int, used: int
 ) -> None:
     for at in runs(width, LANES):
         mixed = Variable((F32 * at[1])(0))
         for pair in loop(row * used, (row + 1) * used):
-            mixed.value = fma(results[places[pair]][at], shares[pair], mixed.value)
+            mixed.value = fma(results[places[pair]][at], weights[pair], mixed.value)
         out[row][at] = mixed.value

@@ -1,4 +1,4 @@
-"""How keys and values lie in a page of the cache: [layer, kv head, keys | values].
+"""How keys and values lie in a page of the cache: [layer, KV head, keys | values].
 
 Keys are transposed in tiles, [tile, dimension, slot in the tile], so that a vector holds one dimension of many keys and
 their scores need no reduction across lanes. Values are plain [slot, dimension]. In a q8_0 cache the numbers are bytes,
@@ -24,7 +24,7 @@ from rushlight.core.backends.native.vector import (
     scratch,
     target,
 )
-from rushlight.core.cache import PAGE_SLOTS, CacheShape, CacheType
+from rushlight.core.backends.state import PAGE_SLOTS, CacheType, head_bytes
 
 GROUP = 32
 HALF_MAX = 65504
@@ -41,35 +41,25 @@ def _clamp(x: Value, limit: float) -> Value:
 
 @dataclass(frozen=True)
 class Head:
-    """One kv head of one layer in one page."""
+    """One KV head of one layer in one page."""
 
     start: Pointer
-    size: int  # dimensions
+    key_dim: int
+    value_dim: int
     type: CacheType
 
-    @classmethod
-    def find(cls, pages: Value, page: Value, head: Value, size: int, kind: CacheType) -> "Head":
-        """`pages` is the address of a sequence's page addresses, and `head` counts on through the layers."""
-        start = Pointer.at(Pointer.at(pages, I64)[page], U8)
-        return cls(start + head * PAGE_SLOTS * CacheShape(1, 1, size, kind).slot_bytes, size, kind)
-
-    @property
-    def slot_bytes(self) -> int:
-        """Of one key, or one value."""
-        return CacheShape(1, 1, self.size, self.type).head_bytes
-
     def key_tile(self, first_slot: Value) -> Pointer:
-        return self.start + first_slot * self.slot_bytes
+        return self.start + first_slot * head_bytes(self.key_dim, self.type)
 
     def value_row(self, slot: Value) -> Pointer:
-        return self.start + (PAGE_SLOTS + slot) * self.slot_bytes
+        return self.key_tile(I64(PAGE_SLOTS)) + slot * head_bytes(self.value_dim, self.type)
 
     def keys(self, first_slot: Value, dimension: Value) -> Value:
         """One dimension of a tile's keys."""
         tile, lanes = self.key_tile(first_slot), tile_lanes()
         if self.type == "f16":
             return from_half(tile.of(U16)[dimension * lanes, lanes])
-        scales = (tile + self.size * lanes).of(U16)[dimension // GROUP * lanes, lanes]
+        scales = (tile + self.key_dim * lanes).of(U16)[dimension // GROUP * lanes, lanes]
         return tile.of(I8)[dimension * lanes, lanes].to(F32) * from_half(scales)
 
     def values(self, slot: Value, start: Operand, count: int) -> Value:
@@ -77,26 +67,27 @@ class Head:
         row = self.value_row(slot)
         if self.type == "f16":
             return from_half(row.of(U16)[start, count])
-        scales = (row + self.size).of(U16) + start // GROUP
+        scales = (row + self.value_dim).of(U16) + start // GROUP
         each = join([from_half(scales[group]) for group in range(-(-count // GROUP))])
         return row.of(I8)[start, count].to(F32) * each.shuffle([lane // GROUP for lane in range(count)])
 
     def store(self, slot: Value, key: Pointer, value: Pointer) -> None:
-        self._encode(value, self.value_row(slot))
-        row, lanes = scratch(U8, self.slot_bytes), tile_lanes()
-        self._encode(key, row)
+        key_bytes = head_bytes(self.key_dim, self.type)
+        self._encode(value, self.value_dim, self.value_row(slot))
+        row, lanes = scratch(U8, key_bytes), tile_lanes()
+        self._encode(key, self.key_dim, row)
         tile, lane = self.key_tile(slot - slot % lanes), slot % lanes
-        plain = 0 if self.type == "f16" else self.size  # bytes, before the halves
+        plain = 0 if self.type == "f16" else self.key_dim  # bytes, before the halves
         for index in loop(0, plain):
             tile[index * lanes + lane] = row[index]
-        for index in loop(0, (self.slot_bytes - plain) // 2):
+        for index in loop(0, (key_bytes - plain) // 2):
             (tile + plain * lanes).of(U16)[index * lanes + lane] = (row + plain).of(U16)[index]
 
-    def _encode(self, floats: Pointer, row: Pointer) -> None:
-        for at in runs(self.size, GROUP):
+    def _encode(self, floats: Pointer, size: int, row: Pointer) -> None:
+        for at in runs(size, GROUP):
             if self.type == "f16":
                 row.of(U16)[at] = to_half(_clamp(floats[at], HALF_MAX))
                 continue
             scale = to_half(minimum(largest_magnitude(floats[at].padded(GROUP)) / 127, HALF_MAX))
-            (row + self.size).of(U16)[at[0] // GROUP] = scale
+            (row + size).of(U16)[at[0] // GROUP] = scale
             row.of(I8)[at] = nearest(_clamp(floats[at] / maximum(from_half(scale), 1e-30), 127)).to(I8)

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable
 
-from rushlight.core.backends.native.arithmetic import normal_cdf, sigmoid, sqrt, tanh, total
+from rushlight.core.backends.formula import ARITHMETIC, Term, evaluate
+from rushlight.core.backends.native.arithmetic import normal_cdf, sigmoid, softplus, sqrt, tanh, total
 from rushlight.core.backends.native.compiler import FloatsAt, Real, Table, WordsAt
 from rushlight.core.backends.native.instructions import fma
 from rushlight.core.backends.native.vector import F32, Operand, Value, Variable, loop, runs
-from rushlight.core.config import Activation
 
 LANES = 32  # several registers, so that a sum is several independent chains
 
-ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **ARITHMETIC,
+    "divide": lambda x, y: x / y if isinstance(y, Value) else x * (1 / y),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "softplus": softplus,
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * normal_cdf(x),
     "gelu_tanh": lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)),
@@ -33,7 +38,7 @@ def norm(
     width: Value,
     *,
     run: int,
-    centred: bool,
+    layer_norm: bool,
 ) -> None:
     def mean(term: Callable[[tuple[Operand, int]], Value]) -> Value:
         sums = Variable((F32 * LANES)(0))
@@ -43,28 +48,33 @@ def norm(
 
     for start in loop(0, width, run):
         values = x[row] + start
-        centre = mean(values.__getitem__) if centred else F32(0)
+        centre = mean(values.__getitem__) if layer_norm else F32(0)
         scale = 1 / sqrt(mean(lambda at: (values[at] - centre) * (values[at] - centre)) + eps.to(F32))
         for at in runs(run, LANES):
             (out[row] + start)[at] = fma((values[at] - centre) * scale, weight[at], bias[at])
 
 
-def rotate(row: Value, x: Table, turns: Table, out: Table, width: Value, *, partners: tuple[int, ...]) -> None:
+def rotate(row: Value, x: Table, cos_sin: Table, out: Table, width: Value, *, partners: tuple[int, ...]) -> None:
     size = len(partners)
     for start in loop(0, width, size):
         head = x[row][start, size]
-        out[row][start, size] = fma(head, turns[row][0, size], head.shuffle(partners) * turns[row][size, size])
+        out[row][start, size] = fma(head, cos_sin[row][0, size], head.shuffle(partners) * cos_sin[row][size, size])
 
 
-def activate(row: Value, x: Table, out: Table, *, width: int, activation: Activation, gated: bool) -> None:
-    for at in runs(width, LANES):
-        result = ACTIVATIONS[activation](x[row][at])
-        out[row][at] = result * (x[row] + width)[at] if gated else result
+def elementwise(
+    row: Value, a: Table, b: Table, c: Table, d: Table, out: Table, *, term: Term, widths: tuple[int, ...]
+) -> None:
+    """Only as many operands count as there are widths."""
+    for at in runs(max(widths), LANES):
+        operands = [x[row][at if width == max(widths) else 0] for x, width in zip((a, b, c, d), widths, strict=False)]
+        out[row][at] = evaluate(term, operands, FUNCTIONS)
 
 
-def cap(row: Value, x: Table, out: Table, limit: Real, *, width: int) -> None:
-    for at in runs(width, LANES):
-        out[row][at] = tanh(x[row][at] * (1 / limit).to(F32)) * limit.to(F32)
+def pick(row: Value, x: Table, numbers: WordsAt, count: Value, out: Table, *, run: int) -> None:
+    for index in loop(0, count):
+        source, target = x[row] + numbers[index] * run, out[row] + index * run
+        for at in runs(run, LANES):
+            target[at] = source[at]
 
 
 def gather(row: Value, x: Table, sources: WordsAt, out: Table, *, width: int) -> None:

@@ -141,8 +141,8 @@ def greedy(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt) -> Va
 
 def draw(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, now: WordsAt, seed: Value) -> Value:
     bits = _scramble(_scramble(seed.to(U64)) + now[POSITION].to(U64) * 0x9E3779B97F4A7C15)
-    luck = (bits >> 11).to(F64) * 2.0**-53
-    goal = luck * _weigh(count, logits, weights)
+    uniform = (bits >> 11).to(F64) * 2.0**-53
+    goal = uniform * _weigh(count, logits, weights)
     place, mass = Variable(0), Variable(F64(0))
     with repeat_while(
         lambda: (place.value + LANES < count) & (mass.value + total(weights[place.value, LANES]) <= goal)

@@ -9,9 +9,10 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -20,9 +21,10 @@ from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 from pydantic_core import to_json
 
-from rushlight.api.embedding.embedder import Cuts, Embedding
+from rushlight.api.embedding.embedder import Cuts, Embedder, Embedding, EmbedSettings, Input, numbered
+from rushlight.api.embedding.records import Record, can_hold_vectors
+from rushlight.api.runtime import Runtime, Stamp
 from rushlight.api.validation import validate
-from rushlight.cli.texts import Record, Source
 from rushlight.errors import RushlightError, log
 from rushlight.files import replacing
 
@@ -49,11 +51,13 @@ class Note:
 class VectorFile:
     """Made by `writing_vectors`. `records` are the inputs that are still to be done."""
 
-    def __init__(self, path: Path, folder: Path, rows: BinaryIO, source: Source, fresh: Note) -> None:
+    def __init__(
+        self, path: Path, folder: Path, rows: BinaryIO, source: Iterable[Record], rereadable: bool, fresh: Note
+    ) -> None:
         self.path, self.note_path, self.rows = path, folder / "note.json", rows
         self.is_npy = path.suffix.lower() == ".npy"
         self.records, self.digest, self.noted_at = iter(source), hashlib.sha256(), time.monotonic()
-        if (note := self._resumed(fresh, source.rereadable)) is None:
+        if (note := self._resumed(fresh, rereadable)) is None:
             self.note_path.unlink(missing_ok=True)
             self.records, self.digest = iter(source), hashlib.sha256()
             rows.truncate(0)
@@ -132,17 +136,52 @@ class VectorFile:
         os.fsync(self.rows.fileno())
 
 
+@dataclass(frozen=True)
+class _Numbered:
+    texts: Iterable[Input]
+
+    def __iter__(self) -> Iterator[Record]:
+        return (Record(text, index, f"input {index}", {}) for index, text in enumerate(self.texts))
+
+
+def embed_to_file(
+    runtime: Runtime, texts: Iterable[Input], name: str | os.PathLike[str], settings: Mapping[str, Any]
+) -> int:
+    path, embedder, model = Path(name), Embedder(runtime, settings), runtime.engine.model
+    if not can_hold_vectors(path):
+        raise RushlightError(f"the vectors need a file that ends in .npy or .jsonl, not {path}")
+    if embedder.pooling == "none" and path.suffix.lower() == ".npy":
+        raise RushlightError('the pooling "none" gives a vector for each token, which only JSON Lines can hold')
+    options = {name: runtime.origin.get(name) for name in ("context", "quantize")}
+    options |= {"backend": model.ops.name, "cache_type": model.layout.cache_type}
+    options |= {name: settings.get(name) for name in EmbedSettings.__annotations__}
+    source = _Numbered([texts] if isinstance(texts, str) else texts)
+    with writing_vectors(path, source, not isinstance(texts, Iterator), runtime.file_stamps, options) as file:
+        ahead, behind = itertools.tee(file.records)
+        results = numbered(embedder(record.text for record in ahead), "input", file.note.cuts.inputs)
+        file.write((next(behind), result) for result in results)
+    file.note.cuts.report()
+    return file.note.cuts.inputs
+
+
 @contextmanager
-def writing_vectors(path: Path, source: Source, recipe: Mapping[str, Any], cutting: object) -> Iterator[VectorFile]:
+def writing_vectors(
+    path: Path, source: Iterable[Record], rereadable: bool, files: list[Stamp], options: Mapping[str, Any]
+) -> Iterator[VectorFile]:
+    """`options` are the arguments of `load` and the settings. With the model's files, they decide every vector."""
+    incidental = ("model", "lora", "threads", "truncate", "keep")
+    recipe = {name: value for name, value in options.items() if name not in incidental}
+    recipe |= {"files": files, "version": version("rushlight")}
+    cutting = ascii((bool(options["truncate"]), options["keep"]))
     folder = path.with_name(f"{path.name}.partial")
-    fresh = Note(1, hashlib.sha256(ascii(sorted(recipe.items())).encode()).hexdigest(), ascii(cutting))
+    fresh = Note(1, hashlib.sha256(ascii(sorted(recipe.items())).encode()).hexdigest(), cutting)
     try:
         folder.mkdir(exist_ok=True)
         with FileLock(folder / "lock", blocking=False):
             (folder / "rows").touch()
             try:
                 with (folder / "rows").open("r+b") as rows:
-                    file = VectorFile(path, folder, rows, source, fresh)
+                    file = VectorFile(path, folder, rows, source, rereadable, fresh)
                     yield file
                     file.finish()
                 (folder / "rows").replace(path)

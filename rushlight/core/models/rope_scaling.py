@@ -1,4 +1,4 @@
-"""Rotary frequencies and the ways of stretching them: from a Hugging Face config to GGUF's keys, and from those on.
+"""RoPE's frequencies and the ways of stretching them: from a Hugging Face config to GGUF's keys, and from those on.
 
 The Llama 3 and LongRoPE scalings come down to a divisor for each frequency, which GGUF keeps in a tensor.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rushlight.core.config import Rotary
+from rushlight.core.layers.rope import Rope
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
@@ -24,7 +24,7 @@ def head_size(config: Fields) -> int:
 
 
 def parameters(config: Fields) -> Fields:
-    """A config's rotary settings in one place, whichever version of transformers wrote it."""
+    """A config's RoPE settings in one place, whichever version of transformers wrote it."""
     rope = config.section(config.first("rope_parameters", "rope_scaling"))
     if "full_attention" in rope:
         rope = rope.section("full_attention")
@@ -47,9 +47,11 @@ def _yarn_magnitude(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def rotary_metadata(config: Fields) -> dict[str, Any]:
+def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[str, Any]:
+    """A family with M-RoPE gives its usual sections. Text has one position on all their axes, so it is plain RoPE."""
     rope = parameters(config)
-    rope.assume(dict.fromkeys(("mrope_section", "long_mscale", "short_mscale", "llama_4_scaling_beta")))
+    rope.assume({} if mrope_sections else {"mrope_section": None})
+    rope.assume(dict.fromkeys(("long_mscale", "short_mscale", "llama_4_scaling_beta")))
     original = rope.integer("original_max_position_embeddings", least=2)
     stretch = config.integer("max_position_embeddings") / original
     keys: dict[str, Any]
@@ -75,8 +77,14 @@ def rotary_metadata(config: Fields) -> dict[str, Any]:
                 own, shared = (_yarn_magnitude(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
                 keys["yarn_attn_factor"] = own / shared
         case other:
-            raise RushlightError(f"{config.source}: the rotary scaling {quoted(other)} is not supported")
-    plain = {"rope.dimension_count": _dimensions(config), "rope.freq_base": rope.number("rope_theta", 1e4, least=2)}
+            raise RushlightError(f"{config.source}: the RoPE scaling {quoted(other)} is not supported")
+    plain: dict[str, Any] = {
+        "rope.dimension_count": _dimensions(config),
+        "rope.freq_base": rope.number("rope_theta", 1e4, least=2),
+    }
+    if mrope_sections:
+        sections = Fields(dict(zip("tyx", rope.series("mrope_section", [*mrope_sections]), strict=False)), rope.source)
+        plain["rope.dimension_sections"] = [*(sections.integer(axis, least=0) for axis in "tyx"), 0]
     return plain | {f"rope.scaling.{key}": value for key, value in keys.items()}
 
 
@@ -108,13 +116,13 @@ def default_context(header: Fields, tensors: Mapping[str, Tensor]) -> int:
     return header.integer(ORIGINAL_CONTEXT) if "rope_factors_long.weight" in tensors else trained_context(header)
 
 
-def plain_rotary(base: float, dimensions: int, *, adjacent: bool = False, first: int = 0) -> Rotary:
+def plain_rope(head_dim: int, base: float, dimensions: int, *, adjacent: bool = False, first: int = 0) -> Rope:
     half = dimensions // 2
     pairs = [(2 * i, 2 * i + 1) if adjacent else (i, i + half) for i in range(half)]
-    return Rotary(tuple((first + a, first + b) for a, b in pairs), tuple(_frequencies(base, 2 * half).tolist()))
+    return Rope(head_dim, tuple((first + a, first + b) for a, b in pairs), tuple(_frequencies(base, 2 * half).tolist()))
 
 
-def rotary(header: Fields, tensors: Mapping[str, Tensor], head_dim: int, context: int, *, adjacent: bool) -> Rotary:
+def scaled_rope(header: Fields, tensors: Mapping[str, Tensor], head_dim: int, context: int, *, adjacent: bool) -> Rope:
     dimensions = header.integer("rope.dimension_count", head_dim, least=2, most=head_dim) // 2 * 2
     base, stated = header.number("rope.freq_base", 1e4, least=2), header.integer("context_length")
     original = header.integer(ORIGINAL_CONTEXT, stated)
@@ -140,8 +148,9 @@ def rotary(header: Fields, tensors: Mapping[str, Tensor], head_dim: int, context
         case "none" | "longrope":
             pass
         case other:
-            raise RushlightError(f"the rotary scaling {quoted(other)} is not supported")
-    return Rotary(plain_rotary(base, dimensions, adjacent=adjacent).pairs, tuple(frequencies.tolist()), magnitude)
+            raise RushlightError(f"the RoPE scaling {quoted(other)} is not supported")
+    pairs = plain_rope(head_dim, base, dimensions, adjacent=adjacent).pairs
+    return Rope(head_dim, pairs, tuple(frequencies.tolist()), magnitude)
 
 
 def _yarn_ramp(header: Fields, base: float, dimensions: int, original: int) -> NDArray[np.float64]:

@@ -1,0 +1,94 @@
+"""The two ends of a model: from ids to rows, and from rows to logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.core.backends.formula import tanh
+from rushlight.core.backends.ops import Rows
+from rushlight.core.layers.inputs import Pass, SequenceInput
+from rushlight.core.layers.norm import Norm, optional
+from rushlight.core.layers.weights import RowFunction, Weights
+from rushlight.core.tensors.tensor import Floats
+from rushlight.errors import RushlightError
+
+
+@dataclass(frozen=True)
+class Embedding:
+    vocab_size: int
+    hidden: int
+    scale: float = 1.0
+    learned_positions: bool = False
+    token_types: bool = False
+    norm: Norm | None = None
+
+    def build(self, w: Weights) -> "Embed":
+        return Embed(self, w)
+
+
+class Embed:
+    """The tables stay on the host, and their rows are an input to the pass."""
+
+    def __init__(self, spec: Embedding, w: Weights) -> None:
+        self.tables, self.norm = EmbeddingTables(spec, w), optional(spec.norm, w)
+        self.input = w.input(spec, lambda _: self.tables)
+
+    def __call__(self, p: Pass) -> Rows:
+        return self.norm(p[self.input])
+
+
+class EmbeddingTables:
+    def __init__(self, spec: Embedding, w: Weights) -> None:
+        self.spec, self.tokens = spec, w.table("token_embd.weight", spec.vocab_size, spec.hidden)
+        self.positions = w.floats("position_embd.weight", None, spec.hidden) if spec.learned_positions else None
+        self.types = w.floats("token_types.weight", None, spec.hidden) if spec.token_types else None
+
+    def check(self, tokens: list[int] | Floats) -> None:
+        vocab_size, hidden = self.spec.vocab_size, self.spec.hidden
+        if isinstance(tokens, list):
+            for token in (min(tokens), max(tokens)) if tokens else ():
+                if not 0 <= token < vocab_size:
+                    raise RushlightError(f"token id {token} is outside the vocabulary of {vocab_size}")
+        elif tokens.shape[1:] != (hidden,):
+            raise RushlightError(f"embedding rows must have shape [n, {hidden}], not {list(tokens.shape)}")
+
+    def look_up(self, ids: list[int]) -> Floats:
+        """The rows that stand for these ids, before any position is added."""
+        self.check(ids)
+        rows = self.tokens(ids)
+        return rows if self.spec.scale == 1 else rows * self.spec.scale
+
+    def __call__(self, sequence: SequenceInput) -> Floats:
+        rows = sequence.rows
+        ids, given = list(sequence.ids[rows.start : rows.stop]), []
+        for first, embeddings in sequence.embeddings.items():
+            if len(piece := embeddings[max(0, rows.start - first) : max(0, rows.stop - first)]):
+                self.check(piece)
+                place = slice(at := max(0, first - rows.start), at + len(piece))
+                ids[place] = [0] * len(piece)
+                given.append((place, piece))
+        x = np.array(self.look_up(ids)) if given else self.look_up(ids)
+        for place, piece in given:
+            x[place] = piece
+        if (table := self.positions) is not None:
+            if rows.stop > len(table):
+                raise RushlightError(f"{rows.stop} tokens do not fit the model's {len(table)} positions")
+            x = x + table[rows.start : rows.stop]
+        if (table := self.types) is not None:
+            types = sequence.token_types
+            x = x + table.take(types[rows.start : rows.stop] if types else 0, axis=0, mode="clip")
+        return x
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where a model has no output matrix of its own, it is tied to the token table."""
+
+    hidden: int
+    vocab_size: int
+    softcap: float = 0.0
+
+    def build(self, w: Weights) -> RowFunction:
+        ops, limit = w.ops, self.softcap
+        output = w.linear(self.hidden, {"output" if "output.weight" in w else "token_embd": self.vocab_size})
+        return (lambda x: ops.map(lambda logits: limit * tanh(logits / limit), output(x))) if limit else output

@@ -1,0 +1,69 @@
+"""RoPE, in the form that `Ops.rotate` takes: head * cos + head[partners] * sin."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.layers.weights import Layer, Weights
+from rushlight.core.tensors.tensor import Floats, Ints
+
+STRETCH = 64  # positions
+STRETCHES_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates dimensions `pairs[i]` of every head by `position * frequencies[i]` radians."""
+
+    head_dim: int
+    pairs: tuple[tuple[int, int], ...]
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0  # YaRN and LongRoPE lengthen what they rotate
+    axes: tuple[int, ...] = ()  # where a token has several positions, the one that each pair follows
+
+    @cached_property
+    def partners(self) -> tuple[int, ...]:
+        """For each dimension of a head, the other one of its pair, or itself where it has none."""
+        other = dict(self.pairs) | {second: first for first, second in self.pairs}
+        return tuple(other.get(dimension, dimension) for dimension in range(self.head_dim))
+
+    def build(self, w: Weights) -> Layer:
+        ops, cos_sin = w.ops, w.input(self, RopeTable)
+        return lambda x, p: ops.rotate(x, p[cos_sin], self.partners)
+
+
+class RopeTable:
+    """Computes [cos | sin] for positions as they come up. There is no full table, so a long context costs no memory."""
+
+    def __init__(self, rope: Rope) -> None:
+        size, pairs = rope.head_dim, np.array(rope.pairs, int).reshape(-1, 2)
+        self.frequencies, self.axes, magnitudes = np.zeros(size), np.zeros(size, int), np.ones(size)
+        # Signed, so that the pair (a, b) becomes (a cos - b sin, b cos + a sin).
+        self.frequencies[pairs] = np.outer(rope.frequencies, [-1, 1])
+        self.axes[pairs], magnitudes[pairs] = np.reshape(rope.axes or 0, (-1, 1)), rope.magnitude
+        self.magnitudes = np.tile(magnitudes, 2)
+        self.stretches: dict[int, Floats] = {}
+
+    def __call__(self, sequence: SequenceInput) -> Floats:
+        if sequence.positions is not None:
+            return self._cos_sin(sequence.positions[self.axes].T)
+        rows = sequence.rows
+        pieces = [
+            self._stretch(start)[max(0, rows.start - start) : rows.stop - start]
+            for start in range(rows.start - rows.start % STRETCH, rows.stop, STRETCH)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _stretch(self, start: int) -> Floats:
+        """Decoding asks for one row at a time, and NumPy takes hardly longer over a whole stretch."""
+        if start not in self.stretches:
+            if len(self.stretches) >= STRETCHES_KEPT:
+                del self.stretches[next(iter(self.stretches))]
+            self.stretches[start] = self._cos_sin(np.arange(start, start + STRETCH)[:, None])
+        return self.stretches[start]
+
+    def _cos_sin(self, positions: Ints) -> Floats:
+        angles = positions * self.frequencies
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitudes, np.float32)

@@ -1,0 +1,147 @@
+"""What a spec asks for as it is built: tensors, inputs and state. Every shape is checked here, before a kernel sees it.
+
+A dry build reads and loads nothing. It only fills in an `Inventory`.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar, cast
+
+import numpy as np
+
+from rushlight.core.backends.ops import Matrix, Ops, Routes, Rows, Vector
+from rushlight.core.backends.state import KV, KVRef, Recurrent, RecurrentRef, StateLayout
+from rushlight.core.layers.inputs import Input, Pass
+from rushlight.core.tensors.tensor import Floats, Tensor
+from rushlight.errors import RushlightError
+
+Layer = Callable[[Rows, Pass], Rows]
+RowFunction = Callable[[Rows], Rows]
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class LayerSpec(Protocol):
+    def build(self, w: "Weights") -> Layer: ...
+
+
+@dataclass
+class Inventory:
+    layout: StateLayout = field(default_factory=StateLayout)
+    scratch_kv: bool = False  # an encoder never returns to a layer's keys, so its layers take turns with one cache
+    names: set[str] = field(default_factory=set)
+    matrices: dict[str, Tensor] = field(default_factory=dict)  # that are loaded into the backend
+    inputs: dict[Hashable, Input] = field(default_factory=dict)
+    kv_caches: list[KVRef] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Linear:
+    ops: Ops
+    matrix: Matrix
+    lora: tuple[Matrix, Matrix] | None = None  # A and B, kept apart so that the base stays as stored
+
+    def __call__(self, x: Rows, routes: Routes | None = None) -> Rows:
+        y = self.ops.linear(x, self.matrix, routes)
+        if self.lora is None:
+            return y
+        a, b = self.lora
+        return self.ops.add(y, self.ops.linear(self.ops.linear(x, a), b))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors whose names start with `prefix`. A LoRA adapter adds `NAME.weight.lora_a` and a scaled `.lora_b`."""
+
+    backend: Ops | None  # None in a dry build
+    tensors: Mapping[str, Tensor]
+    inventory: Inventory = field(default_factory=Inventory)
+    prefix: str = ""
+    last: bool = False  # no later layer looks at these rows, so only those that were asked for need finishing
+
+    @property
+    def ops(self) -> Ops:
+        """For the function that `build` gives, which a dry build never calls."""
+        return cast(Ops, self.backend)
+
+    def of_layer(self, index: int, *, last: bool = False) -> "Weights":
+        return replace(self, prefix=f"blk.{index}.", last=last)
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """`None` in the shape stands for any size. A vector also serves as a matrix of one row."""
+        tensor = self.tensors.get(self.prefix + name)
+        if tensor is None:
+            raise RushlightError(f"the model has no tensor {self.prefix}{name}")
+        if shape == (1, *tensor.shape) and len(shape) == 2:
+            tensor = replace(tensor, shape=(1, *tensor.shape))
+        wrong_rank = len(tensor.shape) != len(shape)
+        if wrong_rank or any(
+            have < 1 or want not in (None, have) for have, want in zip(tensor.shape, shape, strict=True)
+        ):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise RushlightError(f"tensor {self.prefix}{name} has shape {list(tensor.shape)}, not [{wanted}]")
+        self.inventory.names.add(self.prefix + name)
+        return tensor
+
+    def floats(self, name: str, *shape: int | None) -> Floats:
+        tensor = self.tensor(name, *shape)
+        return tensor.floats() if self.backend else np.broadcast_to(np.float32(0), tensor.shape)
+
+    def vector(self, values: Floats) -> Vector:
+        return self.backend and self.backend.vector(values)
+
+    def table(self, name: str, *shape: int | None) -> Callable[[list[int]], Floats]:
+        """Its rows are looked up in the file."""
+        tensor = self.tensor(name, *shape)
+        return self.backend.table(tensor) if self.backend else tensor.take
+
+    def linear(self, inputs: int, outputs: Mapping[str, int], experts: tuple[int, ...] = ()) -> Linear:
+        """One product for all the named matrices, which read the same input. Each may have a bias."""
+        tensors = {
+            f"{self.prefix}{name}.weight": self.tensor(f"{name}.weight", *experts, rows, inputs)
+            for name, rows in outputs.items()
+        }
+        self.inventory.matrices |= tensors
+        bias, lora = (None, None) if experts else (self._bias(outputs), self._lora(inputs, outputs))
+        return Linear(self.ops, self.backend and self.backend.matrix(tensors, bias), lora)
+
+    def input(self, key: Key, make: Callable[[Key], Input]) -> Input:
+        """Layers that ask with equal keys share one."""
+        if (found := self.inventory.inputs.get(key)) is None:
+            found = self.inventory.inputs[key] = make(key)
+        return found
+
+    def kv_cache(self, spec: KV) -> KVRef:
+        caches = self.inventory.kv_caches
+        spare = next((cache for cache in caches if cache.spec == spec), None) if self.inventory.scratch_kv else None
+        caches.append(spare or self.inventory.layout.add_kv(spec))
+        return caches[-1]
+
+    def recurrent(self, spec: Recurrent) -> RecurrentRef:
+        return self.inventory.layout.add_recurrent(spec)
+
+    def _bias(self, outputs: Mapping[str, int]) -> Floats | None:
+        if not any(f"{name}.bias" in self for name in outputs):
+            return None
+        parts = [
+            self.floats(f"{name}.bias", rows) if f"{name}.bias" in self else np.zeros(rows, np.float32)
+            for name, rows in outputs.items()
+        ]
+        return np.concatenate(parts)
+
+    def _lora(self, inputs: int, outputs: Mapping[str, int]) -> tuple[Matrix, Matrix] | None:
+        narrow, widen, before = [], [], 0
+        for name, rows in outputs.items():
+            if f"{name}.weight.lora_a" in self:
+                narrow.append(self.floats(f"{name}.weight.lora_a", None, inputs))
+                own = self.floats(f"{name}.weight.lora_b", rows, len(narrow[-1]))
+                widen.append(np.pad(own, ((before, sum(outputs.values()) - before - rows), (0, 0))))
+            before += rows
+        if not narrow or not self.backend:
+            return None
+        stem = f"{self.prefix}{next(iter(outputs))}.weight"
+        a = self.backend.matrix({f"{stem}.lora_a": Tensor.from_floats(np.vstack(narrow))})
+        return a, self.backend.matrix({f"{stem}.lora_b": Tensor.from_floats(np.hstack(widen))})
