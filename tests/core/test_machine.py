@@ -29,9 +29,26 @@ def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, monkeypatch
     assert machine.default_threads(tmp_path, tmp_path / "membership") == threads
 
 
-def test_a_container_limits_memory(tmp_path):
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert machine.available_memory(tmp_path, tmp_path / "absent") == 1000000
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memory.max": "1000000",
+            "memory.current": "700000",
+            "memory.stat": "anon 9\nactive_file 1000\ninactive_file 99000",
+        },
+        {
+            "memory.limit_in_bytes": "1000000",
+            "memory.usage_in_bytes": "700000",
+            "memory.stat": "inactive_file 5\ntotal_active_file 1000\ntotal_inactive_file 99000",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_container_leaves_its_limit_less_its_use_but_for_the_page_cache(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert machine.available_memory(tmp_path, tmp_path / "absent") == 400000
 
 
 def test_a_model_that_will_not_fit_is_explained(monkeypatch, backend):

@@ -29,6 +29,9 @@ EXACT_WEIGHTS = {
     "bias": ([LogitBias({0: math.log(4), 1: -math.inf})], [0.2, 0, 0.1, 0.25, 0.2]),
     "penalties": ([Penalties(1.5, presence=0.3, frequency=0.2, last_n=3)], penalised()),
     "chain": ([Temperature(2), TopK(4), TopP(0.6)], np.sqrt([0, 0.4, 0, 0.25, 0.2]) * [0, 1, 0, 1, 1]),
+    "top-k of 0": ([TopK(0)], PROBABILITIES),
+    "top-p of 0": ([TopP(0)], [0, 1, 0, 0, 0]),
+    "top-p of 1, min-p of 0": ([TopP(1), MinP(0)], PROBABILITIES),
     "greedy": ([Greedy()], [0, 1, 0, 0, 0]),
 }
 CHI_SQUARED_LIMIT = 18.47  # passed once in a thousand by four degrees of freedom
@@ -104,3 +107,12 @@ def test_logits_that_are_not_finite_are_an_error(backend, bad, place):
 def test_banning_everything_is_an_error(backend):
     with pytest.raises(RushlightError, match="rule out every token"):
         open_backend(backend, 1).sample(LOGITS, [LogitBias(dict.fromkeys(range(5), -math.inf)), Draw(0)], [])
+
+
+@pytest.mark.parametrize(
+    ("stage", "value"),
+    [(TopK, -1), (TopK, 2.5), (TopP, 1.5), (TopP, math.nan), (MinP, -0.1), (MinP, 2), (Temperature, 0), (Penalties, 0)],
+)
+def test_a_setting_out_of_range_is_refused_as_the_stage_is_made(stage, value):
+    with pytest.raises(RushlightError, match=f"{stage.__name__}.* must be"):
+        stage(value)

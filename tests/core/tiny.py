@@ -1,5 +1,7 @@
 """Small random models with no file behind them, for tests of the engine."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 
@@ -19,14 +21,14 @@ EXPERTS = {"ffn_gate_inp": (5, HIDDEN), "ffn_up_exps": (5, 2 * FFN, HIDDEN), "ff
 ROUTING = {"expert_count": 5, "expert_used_count": 2}
 
 
-def tiny_llama(kind="Q4_0", *arguments, window=0, experts=False, **options):
+def llama_checkpoint(kind, window=0, experts=False, **options):
     """With a window, its first layer slides."""
     layer = ATTENTION | {"ffn_norm": (HIDDEN,)} | (EXPERTS if experts else DENSE)
     keys = {"attention.sliding_window": window, "attention.sliding_window_pattern": 2} | (ROUTING if experts else {})
-    return _model("llama", keys, [layer, layer], kind, *arguments, **options)
+    return _checkpoint("llama", keys, [layer, layer], kind, **options)
 
 
-def tiny_hybrid(kind="Q4_0", *arguments, experts=False, **options):
+def hybrid_checkpoint(kind, experts=False, **options):
     """A Qwen3.5 of one recurrent layer and one that attends."""
     keys = {"ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.state_size": 16, "ssm.inner_size": 64}
     keys |= {"ssm.conv_kernel": 4, "full_attention_interval": 2} | (ROUTING if experts else {})
@@ -37,12 +39,12 @@ def tiny_hybrid(kind="Q4_0", *arguments, experts=False, **options):
     recurrent |= {"ssm_a": (4,), "ssm_dt.bias": (4,)}
     attending = ATTENTION | {"attn_qkv": (3 * HIDDEN, HIDDEN), "attn_q_norm": (16,), "attn_k_norm": (16,)}
     layers = [common | recurrent, common | attending]
-    return _model("qwen35moe" if experts else "qwen35", keys, layers, kind, *arguments, **options)
+    return _checkpoint("qwen35moe" if experts else "qwen35", keys, layers, kind, **options)
 
 
-def _model(family, keys, layers, kind, threads=2, backend="native", seed=0, cache_type="f16", context=700, lora=False):
-    rng = np.random.default_rng(seed)
-    shapes = {"token_embd": (VOCAB, HIDDEN), "output": (VOCAB, HIDDEN), "output_norm": (HIDDEN,)}
+def _checkpoint(family, keys, layers, kind, vocab=VOCAB, context=700, lora=False):
+    rng = np.random.default_rng(0)
+    shapes = {"token_embd": (vocab, HIDDEN), "output": (vocab, HIDDEN), "output_norm": (HIDDEN,)}
     shapes |= {f"blk.{index}.{name}": shape for index, layer in enumerate(layers) for name, shape in layer.items()}
     tensors = {}
     for name, shape in shapes.items():
@@ -58,8 +60,15 @@ def _model(family, keys, layers, kind, threads=2, backend="native", seed=0, cach
             for factor, own in ("a", (3, shape[1])), ("b", (shape[0], 3)):
                 tensors[f"{name}.lora_{factor}"] = Tensor.from_floats(0.1 * rng.standard_normal(own))
     header = {f"{family}.{key}": value for key, value in (SIZES | keys | {"context_length": context}).items()}
-    spec = configure(Checkpoint({"general.architecture": family, **header}, tensors))
-    return Transformer(open_backend(backend, threads), spec, tensors, cache_type)
+    return Checkpoint({"general.architecture": family, **header}, tensors)
+
+
+def _transformer(make, kind="Q4_0", threads=2, backend="native", cache_type="f16", **options):
+    checkpoint = make(kind, **options)
+    return Transformer(open_backend(backend, threads), configure(checkpoint), checkpoint.tensors, cache_type)
+
+
+tiny_llama, tiny_hybrid = partial(_transformer, llama_checkpoint), partial(_transformer, hybrid_checkpoint)
 
 
 def random_ids(count, seed=0):

@@ -17,9 +17,10 @@ def test_peft_folder(case, base_file, backend):
 
 
 @pytest.mark.parametrize("file", ["adapter.gguf", "adapter_model.safetensors", "adapter_config.json"])
-def test_adapter_named_by_a_file(file, backend):
-    adapted = with_adapter(open_checkpoint(FAMILIES / "llama"), FAMILIES / "llama+all" / file)
-    assert_matches(answers(adapted, backend), "llama+all")
+@pytest.mark.parametrize("base", ["llama", "qwen35"])
+def test_adapter_named_by_a_file(base, file, backend):
+    adapted = with_adapter(open_checkpoint(FAMILIES / base / "model.gguf"), FAMILIES / f"{base}+all" / file)
+    assert_matches(answers(adapted, backend), f"{base}+all")
 
 
 @pytest.mark.parametrize(

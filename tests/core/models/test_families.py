@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 
@@ -187,3 +188,20 @@ def test_an_early_gemma_2_file_gets_the_published_caps_and_window():
     attentions = [layer.mixer.branch for layer in spec.layers]
     assert [(each.scoring.softcap, each.kv.window) for each in attentions] == [(50, 4096), (50, 0)]
     assert spec.head.softcap == 30
+
+
+def test_experts_that_a_folder_or_a_file_stacks_and_fuses(tmp_path):
+    folder, source = copy_case("qwen35-moe", tmp_path), FAMILIES / "qwen35-moe" / "model.gguf"
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(source).tensors}
+    in_file, in_folder = {}, {}
+    for layer in range(3):
+        gate, up, down = (stored[f"blk.{layer}.ffn_{name}_exps.weight"] for name in ("gate", "up", "down"))
+        fused, stem = np.concatenate([gate, up], axis=1), f"model.layers.{layer}.mlp.experts"
+        in_folder |= {f"{stem}.gate_up_proj": fused, f"{stem}.down_proj": np.array(down)}
+        in_file |= {f"blk.{layer}.ffn_{name}_exps.weight": None for name in ("gate", "up")}
+        in_file[f"blk.{layer}.ffn_gate_up_exps.weight"] = fused
+    edit_tensors(
+        folder, lambda tensors: {name: x for name, x in tensors.items() if ".experts." not in name} | in_folder
+    )
+    for path in folder, write_gguf(tmp_path / "m", source, tensors=in_file):
+        assert_matches(answers(path, "native"), "qwen35-moe")

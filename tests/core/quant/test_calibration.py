@@ -20,7 +20,7 @@ from rushlight.core.quant.workers import Workers
 from rushlight.core.tensors.tensor import Tensor, TensorType
 from tests.checkpoints import BINS, FAMILIES, IDS, TOLERANCE, answers
 
-MODELS = [FAMILIES / name for name in ("llama", "gemma3", "gpt2", "mixtral", "bert")]
+MODELS = [FAMILIES / name for name in ("llama", "gemma3", "gpt2", "mixtral", "bert", "qwen35", "qwen35-moe")]
 MODELS += [BINS / "chatglm-f16.bin", BINS / "baichuan13b-f16.bin"]
 every_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 
