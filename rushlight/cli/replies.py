@@ -57,4 +57,4 @@ def _scored(entry: "Logprob") -> dict[str, Any]:
 def report(result: "Completion", context: int | None = None) -> None:
     if context and result.finish_reason == "length" and len(result.prompt_ids) + len(result.output_ids) > context:
         log.warning("the reply was cut short: the context of %d tokens is full", context)
-    log.info("%s\nseed: %d, ending: %s", result.timings, result.seed, result.finish_reason)
+    log.info("%s\nseed: %d, finish reason: %s", result.timings, result.seed, result.finish_reason)

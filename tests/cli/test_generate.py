@@ -91,7 +91,7 @@ def test_ctrl_c_exits_with_130_and_still_reports():
         child.send_signal(signal.SIGINT)
         err = child.communicate(timeout=60)[1].decode()
     assert child.returncode == 130
-    assert "ending: cancelled" in err and "Traceback" not in err
+    assert "finish reason: cancelled" in err and "Traceback" not in err
 
 
 def test_a_terminal_cannot_be_commanded():

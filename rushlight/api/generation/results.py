@@ -42,11 +42,11 @@ class Timings:
 
     def __str__(self) -> str:
         cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
-        guessed = f" ({self.accepted_tokens} of {self.drafted_tokens} drafts accepted)" if self.drafted_tokens else ""
+        drafts = f" ({self.accepted_tokens} of {self.drafted_tokens} drafts accepted)" if self.drafted_tokens else ""
         return (
             f"prompt: {self.prompt_tokens} tokens{cached} in {self.prompt_seconds:.2f} s, "
             f"{self.prompt_tokens_per_s:.1f} tokens/s\n"
-            f"output: {self.output_tokens} tokens{guessed} in {self.output_seconds:.2f} s, "
+            f"output: {self.output_tokens} tokens{drafts} in {self.output_seconds:.2f} s, "
             f"{self.output_tokens_per_s:.1f} tokens/s"
         )
 

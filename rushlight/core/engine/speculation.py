@@ -20,7 +20,7 @@ class Drafter(Protocol):
 
 
 class PromptLookup:
-    """Guesses that the text goes on as it did when its last few tokens were last seen."""
+    """Drafts the text going on as it did when its last few tokens were last seen."""
 
     KEY = 3
     LONGEST_MATCH = 32
