@@ -49,9 +49,9 @@ class Server(uvicorn.Server):
     def run_until_stopped(self, listener: socket.socket, announce: Callable[[], object]) -> None:
         """Returns after `stop` or SIGTERM, and raises KeyboardInterrupt after Ctrl-C."""
         own = logging.getLogger("uvicorn")
-        own.handlers, own.propagate = log.handlers, False
-        own.setLevel(log.level)
         with ExitStack() as undo:
+            undo.callback(setattr, own, "parent", own.parent)
+            own.parent = log  # so that its records go where the program sends ours
             if threading.current_thread() is threading.main_thread():
                 # When it has stopped, uvicorn passes the signal on to the handler that it found.
                 undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: self.stop()))
