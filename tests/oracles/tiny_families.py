@@ -9,117 +9,25 @@ converter, and `expected.npy`: the logits (an encoder's last hidden states) at e
 import functools
 import importlib
 import json
+import pkgutil
+import re
 import runpy
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tiny_cases import ADAPTERS, CASES, SHAPE
 
 DATA = Path(__file__).parents[1] / "data" / "families"
 IDS = [2 + (7 * i * i + 3 * i) % 46 for i in range(40)]
-SHAPE = {
-    "vocab_size": 48,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 64,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "pad_token_id": 1,
-}
-GROUPED = {"num_key_value_heads": 2}
-WIDE_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}  # more frequencies to scale
-GEMMA = GROUPED | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
-DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-QWEN35 = GROUPED | DELTA | {"num_hidden_layers": 4, "head_dim": 32, "rope_parameters": M_ROPE}
-VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-VISION |= {"patch_size": 2, "num_position_embeddings": 4}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 8.0]}
-
-
-def rope(**parameters):
-    return WIDE_HEADS | {"rope_parameters": parameters}
-
-
-CASES = {
-    "llama": ("llama", GROUPED | {"attention_bias": True, "mlp_bias": True}),
-    "llama-linear": ("llama", rope(rope_type="linear", factor=4.0, rope_theta=100.0)),
-    "llama-dynamic": (
-        "llama",
-        rope(rope_type="dynamic", factor=2.0, rope_theta=100.0) | {"max_position_embeddings": 16},
-    ),
-    "llama-llama3": ("llama", rope(rope_type="llama3", low_freq_factor=0.5, high_freq_factor=2.0, **STRETCH)),
-    "llama-yarn": ("llama", rope(rope_type="yarn", **STRETCH)),
-    "llama-yarn-tuned": (
-        "llama",
-        rope(rope_type="yarn", beta_fast=2.0, beta_slow=0.3, truncate=False, attention_factor=1.3, **STRETCH),
-    ),
-    "mistral": ("mistral", GROUPED | {"sliding_window": 8, "head_dim": 16}),
-    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 3, "num_hidden_layers": 1}),
-    "smollm3": ("smollm3", GROUPED | {"num_hidden_layers": 4}),
-    "qwen2": ("qwen2", GROUPED | {"tie_word_embeddings": True}),
-    "qwen2-window": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
-    "qwen3": ("qwen3", GROUPED | {"head_dim": 16}),
-    "qwen3-moe": (
-        "qwen3_moe",
-        GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True},
-    ),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": (
-        "gemma3_text",
-        GEMMA
-        | WIDE_HEADS
-        | {"num_hidden_layers": 7, "intermediate_size": 16}
-        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 1000.0, "rope_local_base_freq": 50.0},
-    ),
-    "phi3": ("phi3", GROUPED | {"sliding_window": 8, "original_max_position_embeddings": 64}),
-    "phi3-longrope": (
-        "phi3",
-        GROUPED | {"original_max_position_embeddings": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE},
-    ),
-    "gpt2": ("gpt2", {"n_ctx": 64, "intermediate_size": 128}),
-    "glm": ("glm", GROUPED | {"head_dim": 8, "rms_norm_eps": 1e-5, "seq_length": 64}),
-    "glm4": ("glm4", GROUPED | {"head_dim": 8}),
-    "bert": ("bert", {}),
-    "xlm-roberta": ("xlm-roberta", {"type_vocab_size": 1}),
-    # transformers has no code for these three, but each is one of its models with the matrices packed another way.
-    "baichuan": ("llama", {}),
-    "internlm2": ("llama", GROUPED),
-    "chatglm": ("glm", GROUPED | {"head_dim": 8, "rms_norm_eps": 1e-5}),
-    "qwen35": ("qwen3_5", {"text_config": SHAPE | QWEN35, "vision_config": VISION}),
-    "qwen35-moe": (
-        "qwen3_5_moe_text",
-        QWEN35
-        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-        | {"shared_expert_intermediate_size": 24, "tie_word_embeddings": True, "linear_value_head_dim": 4}
-        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
-    ),
-}
-
-# Each is applied to the case named before the "+".
-ADAPTERS = {
-    "llama+all": {"target_modules": "all-linear"},
-    "llama+patterns": {
-        "target_modules": ["q_proj", "k_proj", "down_proj"],
-        "use_rslora": True,
-        "rank_pattern": {"k_proj": 2},
-        "alpha_pattern": {"layers.1.self_attn.q_proj": 3},
-        "modules_to_save": ["norm"],
-    },
-    "qwen2+tables": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
-    "gpt2+fused": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
-    "glm+fused": {"target_modules": ["k_proj", "gate_up_proj"]},
-    "qwen35+all": {"target_modules": r".*language_model.*(_proj|in_proj_.*)"},
-}
 
 
 def randomize(parameters, generator):
@@ -129,7 +37,7 @@ def randomize(parameters, generator):
         if parameter.ndim > 1:
             values *= 0.18
         else:
-            values = 0.2 * values + (name.endswith("weight") and bool(parameter.mean() > 0.5))
+            values = 0.2 * values + (name.endswith(("weight", "scale", "scalar")) and bool(parameter.mean() > 0.5))
         if name.endswith("A_log"):  # slow decay, so that early tokens still count at the end
             values = 4 * values - 2
         parameter.copy_(values.half())
@@ -139,10 +47,11 @@ def build(name):
     model_type, settings = CASES[name]
     settings = settings if "text_config" in settings else SHAPE | settings
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
-    kind = transformers.AutoModel if "bert" in model_type else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModel if re.search("bert|mpnet|embedding", name) else transformers.AutoModelForCausalLM
     kind = transformers.AutoModelForImageTextToText if "text_config" in settings else kind
     model = kind.from_config(config, attn_implementation="eager").eval()
-    randomize(model.named_parameters(), torch.Generator().manual_seed(list(CASES).index(name)))
+    saved = [(key, x) for key, x in model.named_buffers() if key in model.state_dict() and x.is_floating_point()]
+    randomize([*model.named_parameters(), *saved], torch.Generator().manual_seed(list(CASES).index(name)))
     return model
 
 
@@ -180,6 +89,24 @@ def repack(name, folder):
     (folder / "config.json").write_text(json.dumps(config | {"model_type": name}, indent=2) + "\n")
 
 
+def as_published(name, config):
+    """transformers saves some configs in a newer form than the published ones, which the converter does not read."""
+    if name.startswith(("granite", "qwen4-")):
+        config["layer_types"] = CASES[name][1]["layer_types"]
+    elif name == "nemotron-h":
+        config = {
+            key: value for key, value in config.items() if not re.search("expert|moe|block_type|topk|n_group$", key)
+        }
+        config |= {"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4}
+    elif name == "nomic-bert":
+        config = {key: config[key] for key in ("model_type", "architectures", "vocab_size", "type_vocab_size")}
+        config |= {"n_embd": 32, "n_inner": 48, "n_layer": 2, "n_head": 4, "n_positions": 8192}
+        config |= {"activation_function": "swiglu", "layer_norm_epsilon": 1e-12, "rotary_emb_base": 1000}
+        config |= {"rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False, "causal": False, "prenorm": False}
+        config |= {"qkv_proj_bias": False, "mlp_fc1_bias": False, "mlp_fc2_bias": False, "rotary_emb_scale_base": None}
+    return config
+
+
 def add_drafting_block(folder):
     """Published Qwen3.5 folders have one for multi-token prediction, which transformers neither runs nor saves."""
     tensors = load_file(folder / "model.safetensors")
@@ -192,12 +119,19 @@ def add_drafting_block(folder):
 
 def run_converter(script, *arguments):
     """These models have no tokenizer, so the converter's vocabulary step is left out."""
-    for module in ("llama", "qwen", "gemma", "phi", "gpt2", "chatglm", "glm", "bert", "baichuan", "internlm"):
-        for value in vars(importlib.import_module(f"conversion.{module}")).values():
+    for module in pkgutil.iter_modules([str(LLAMA_CPP / "conversion")]):
+        for value in vars(importlib.import_module(f"conversion.{module.name}")).values():
             if isinstance(value, type) and hasattr(value, "set_vocab"):
                 value.set_vocab = lambda self: None
     sys.argv = [script, *map(str, arguments), "--outtype", "f16"]
-    runpy.run_path(str(LLAMA_CPP / script), run_name="__main__")
+    # It then takes the config as it stands, where transformers would bring it into the newer form.
+    older_form = any(Path(argument).name in ("nemotron-h", "qwen4-moe", "nomic-bert") for argument in sys.argv)
+    with (
+        mock.patch.object(transformers.AutoConfig, "from_pretrained", side_effect=OSError)
+        if older_form
+        else nullcontext()
+    ):
+        runpy.run_path(str(LLAMA_CPP / script), run_name="__main__")
 
 
 @functools.cache
@@ -218,9 +152,15 @@ def record_model(name, folder):
     if name in ("baichuan", "internlm2", "chatglm"):
         repack(name, folder)
         mend_baichuan_converter()
-    if name.startswith("qwen35"):  # or the converter would add the norms' 1, and take exp(A_log), in half precision
+    # Or the converter would add a norm's 1, and take exp(A_log), in half precision.
+    if list(CASES).index(name) >= list(CASES).index("qwen35"):
         tensors = load_file(folder / "model.safetensors")
-        save_file({key: x.float() if x.ndim == 1 else x for key, x in tensors.items()}, folder / "model.safetensors")
+        save_file(
+            {key: x.float() if x.ndim == 1 and x.is_floating_point() else x for key, x in tensors.items()},
+            folder / "model.safetensors",
+        )
+    if (config := json.loads((folder / "config.json").read_text())) != (published := as_published(name, dict(config))):
+        (folder / "config.json").write_text(json.dumps(published, indent=2) + "\n")
     if name == "qwen35":
         add_drafting_block(folder)
     if name == "qwen2":  # tied weights and a matrix that is not contiguous, in both of torch's containers
@@ -228,10 +168,14 @@ def record_model(name, folder):
         state["model.layers.0.mlp.up_proj.weight"] = state["model.layers.0.mlp.up_proj.weight"].T.contiguous().T
         torch.save(state, folder / "zip.pt")
         torch.save(state, folder / "stream.pt", _use_new_zipfile_serialization=False)
+    if name in ("mpnet", "qwen4"):  # llama.cpp has no such architecture
+        return
     with tempfile.TemporaryDirectory() as temporary:
         copy = shutil.copytree(folder, Path(temporary, name))
-        (copy / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * 48}, "added_tokens": []}))
-        options = ["--no-mtp"] if name == "qwen35-moe" else []
+        (copy / "tokenizer.json").write_text(
+            json.dumps({"model": {"type": "WordPiece", "vocab": [""] * 48}, "added_tokens": []})
+        )
+        options = ["--no-mtp"] if name in ("qwen35-moe", "qwen3-next", "qwen4-moe") else []
         run_converter("convert_hf_to_gguf.py", copy, "--outfile", folder / "model.gguf", *options)
 
 

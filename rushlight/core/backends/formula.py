@@ -29,7 +29,8 @@ class Term:
 Formula = Callable[..., Term]
 
 # Each backend has its own version of these.
-sigmoid, tanh, softplus = map(_applying, ("sigmoid", "tanh", "softplus"))
+sigmoid, tanh, softplus, sqrt = map(_applying, ("sigmoid", "tanh", "softplus", "sqrt"))
+minimum, maximum = map(_applying, ("minimum", "maximum"))
 silu, gelu, gelu_tanh = map(_applying, ("silu", "gelu", "gelu_tanh"))
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {

@@ -40,14 +40,39 @@ class Scoring:
     scale: float
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 is none
     alibi_slopes: tuple[float, ...] = ()  # one for each query head
+    sinks: tuple[float, ...] = ()  # for each query head, the score of a token whose value is zero
+    # For each query head, what is added for keys from n before the query to n after it. Beyond, the ends hold.
+    distance_bias: tuple[tuple[float, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """A query attends only to the `count` best whole blocks of `block` tokens, and to its own unfinished one."""
+
+    block: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A block scores the sum over heads of relu(query . key), with its last token's key. Earlier blocks win ties."""
+
+    queries: Rows
+    keys: KVRef  # of one head
+    sparsity: Sparsity
 
 
 @dataclass(frozen=True)
 class Routing:
-    """A row takes its `used` best experts, each weighted by the softmax of the router's logits."""
+    """A row takes its `used` best experts, which score the softmax or the sigmoid of the router's logits."""
 
     used: int
     renormalize: bool = True  # the chosen experts' weights are rescaled to sum to one
+    sigmoid: bool = False
+    scale: float = 1.0  # of the weights, after that
+    # Only the experts in the best groups count. A group scores its best softmax, or the sum of its two best sigmoids.
+    groups: int = 1
+    groups_used: int = 1
 
 
 @dataclass(frozen=True)
@@ -59,6 +84,7 @@ class Recurrence:
     key_dim: int
     value_dim: int
     head_order: Literal["grouped", "tiled"]  # value heads 0, 1, 2, 3 take key heads 0, 0, 1, 1, or 0, 1, 0, 1
+    delta_rule: bool = True  # without it, as in Mamba-2, nothing is taken out of the state
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
@@ -83,7 +109,7 @@ class Ops(Protocol):
     profile: Counter[str] | None  # while set, a backend that can adds up nanoseconds by kind of step in it
 
     def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
-        """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix per expert."""
+        """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix, and one bias, per expert."""
 
     def matrix_bytes(self, tensor: Tensor) -> int:
         """The memory that loading this tensor takes."""
@@ -104,6 +130,9 @@ class Ops(Protocol):
     def linear(self, x: Rows, matrix: Matrix, routes: Routes | None = None) -> Rows:
         """x @ matrix.T + bias. Rows that were dispatched along `routes` each take their own expert's matrix."""
 
+    def linear_by_head(self, x: Rows, matrix: Matrix) -> Rows:
+        """Each head of a row, by its own one of a stack of matrices."""
+
     def add(self, x: Rows, y: Rows, scale: float = 1.0) -> Rows:
         """scale * x + y."""
 
@@ -112,10 +141,11 @@ class Ops(Protocol):
 
     def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]: ...
 
-    def concat(self, parts: Sequence[Rows]) -> Rows: ...
+    def split_heads(self, x: Rows, heads: int, widths: Sequence[int]) -> list[Rows]:
+        """Splits each head so, and gives each part of all the heads."""
 
-    def pick(self, x: Rows, run: int, numbers: Sequence[int]) -> Rows:
-        """The runs of `run` columns that have these numbers, side by side."""
+    def concat(self, parts: Sequence[Rows], heads: int = 1) -> Rows:
+        """Side by side, within each head."""
 
     def norm(self, x: Rows, weight: Vector, bias: Vector | None, eps: float, layer_norm: bool) -> Rows:
         """RMSNorm or LayerNorm, of each run of columns as long as `weight`."""
@@ -123,18 +153,20 @@ class Ops(Protocol):
     def rotate(self, x: Rows, cos_sin: Rows, partners: tuple[int, ...]) -> Rows:
         """RoPE: head * cos + head[partners] * sin for each head, where cos and sin are each as wide as a head."""
 
-    def store_kv(self, k: Rows, v: Rows, cache: KVRef) -> None: ...
+    def store_kv(self, k: Rows, v: Rows | None, cache: KVRef) -> None:
+        """`v` is None where the values lie in the keys."""
 
-    def attend(self, q: Rows, cache: KVRef, scoring: Scoring) -> Rows:
+    def attend(self, q: Rows, cache: KVRef, scoring: Scoring, selection: Selection | None = None) -> Rows:
         """Mix the values that each query sees. With GQA, consecutive query heads share a KV head."""
 
-    def conv1d(self, x: Rows, weight: Vector, state: RecurrentRef) -> Rows:
+    def conv1d(self, x: Rows, weight: Vector, state: RecurrentRef, dilation: int = 1) -> Rows:
         """Causal and per channel. `weight` is [taps, channels], and the state the inputs before the first row."""
 
     def scan(self, q: Rows, k: Rows, v: Rows, g: Rows, beta: Rows, heads: Recurrence, state: RecurrentRef) -> Rows:
         """The gated delta rule, row after row: S = exp(g) S; S += outer(k, beta (v - k @ S)); the result is q @ S."""
 
-    def route(self, logits: Rows, routing: Routing) -> Routes: ...
+    def route(self, logits: Rows, routing: Routing, bias: Vector | None = None, scales: Vector | None = None) -> Routes:
+        """`bias` is added to the scores for the choice alone. `scales` multiply each expert's weight."""
 
     def dispatch(self, x: Rows, routes: Routes) -> Rows:
         """A copy of each row for each of its experts."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rushlight.core.backends.formula import ARITHMETIC, Formula, evaluate, traced
-from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Span
+from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Selection, Span
 from rushlight.core.backends.paged import Extent, PagedState
 from rushlight.core.backends.state import (
     MOST_DRAFTS,
@@ -39,6 +40,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **ARITHMETIC,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "tanh": np.tanh,
+    "sqrt": np.sqrt,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
     "softplus": lambda x: np.logaddexp(x, 0),
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
     "gelu": _gelu,
@@ -57,16 +61,33 @@ class Matrix:
     weight: Floats  # [outputs, inputs], or [experts, outputs, inputs]
     bias: Floats | None
 
+    def __getitem__(self, expert: int) -> "Matrix":
+        return Matrix(self.weight[expert], None if self.bias is None else self.bias[expert])
+
 
 class Routes:
     """The pairs of a row and one of its experts, sorted by expert."""
 
-    def __init__(self, logits: Floats, routing: Routing, chosen: Ints | None = None) -> None:
+    def __init__(
+        self,
+        logits: Floats,
+        routing: Routing,
+        bias: Floats | None = None,
+        scales: Floats | None = None,
+        chosen: Ints | None = None,
+    ) -> None:
         """`chosen`, [rows, used], overrules the router."""
-        self.chosen = np.argsort(-logits, axis=1, kind="stable")[:, : routing.used] if chosen is None else chosen
-        weights = np.take_along_axis(softmax(logits), self.chosen, axis=1)
+        scores = FUNCTIONS["sigmoid"](logits) if routing.sigmoid else softmax(logits)
+        merits = (scores if routing.sigmoid else logits) + (0 if bias is None else bias)
+        by_group = merits.reshape(len(merits), routing.groups, -1)
+        group_merits = np.sort(by_group)[..., -2 if routing.sigmoid else -1 :].sum(axis=-1)
+        left_out = np.argsort(-group_merits, axis=1, kind="stable")[:, routing.groups_used :]
+        np.put_along_axis(by_group, left_out[..., None], -np.inf, axis=1)
+        self.chosen = np.argsort(-merits, axis=1, kind="stable")[:, : routing.used] if chosen is None else chosen
+        weights = np.take_along_axis(scores, self.chosen, axis=1)
         if routing.renormalize:
-            weights /= weights.sum(1, keepdims=True)
+            weights /= weights.sum(1, keepdims=True) + 1e-20
+        weights *= routing.scale if scales is None else routing.scale * scales[self.chosen]
         order = np.argsort(self.chosen, axis=None, kind="stable")
         self.rows, self.weights = order // routing.used, weights.ravel()[order]
         ends = np.bincount(self.chosen.ravel(), minlength=logits.shape[1]).cumsum().tolist()
@@ -114,10 +135,11 @@ class ReferenceOps:
 
     def linear(self, x: Floats, matrix: Matrix, routes: Routes | None = None) -> Floats:
         if routes is None:
-            y = x @ matrix.weight.T
-        else:
-            y = np.vstack([x[own] @ weight.T for own, weight in zip(routes.by_expert, matrix.weight, strict=True)])
-        return y if matrix.bias is None else y + matrix.bias
+            return x @ matrix.weight.T if matrix.bias is None else x @ matrix.weight.T + matrix.bias
+        return np.vstack([self.linear(x[own], matrix[expert]) for expert, own in enumerate(routes.by_expert)])
+
+    def linear_by_head(self, x: Floats, matrix: Matrix) -> Floats:
+        return np.hstack([self.linear(own, matrix[head]) for head, own in enumerate(np.hsplit(x, len(matrix.weight)))])
 
     def add(self, x: Floats, y: Floats, scale: float = 1.0) -> Floats:
         return scale * x + y
@@ -128,11 +150,13 @@ class ReferenceOps:
     def split(self, x: Floats, widths: Sequence[int]) -> list[Floats]:
         return np.split(x, np.cumsum(widths)[:-1], axis=1)
 
-    def concat(self, parts: Sequence[Floats]) -> Floats:
-        return np.hstack(parts)
+    def split_heads(self, x: Floats, heads: int, widths: Sequence[int]) -> list[Floats]:
+        parts = np.split(x.reshape(len(x), heads, sum(widths)), np.cumsum(widths)[:-1], axis=2)
+        return [part.reshape(len(x), heads * part.shape[2]) for part in parts]
 
-    def pick(self, x: Floats, run: int, numbers: Sequence[int]) -> Floats:
-        return np.hstack([x[:, number * run : (number + 1) * run] for number in numbers])
+    def concat(self, parts: Sequence[Floats], heads: int = 1) -> Floats:
+        joined = np.concatenate([part.reshape(len(part), heads, part.shape[1] // heads) for part in parts], axis=2)
+        return joined.reshape(len(joined), heads * joined.shape[2])
 
     def norm(self, x: Floats, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Floats:
         runs = x.reshape(-1, len(weight))
@@ -150,19 +174,25 @@ class ReferenceOps:
         ends = np.cumsum([span.count for span, _ in self.batch])[:-1]
         return ((span, extent, rows) for (span, extent), rows in zip(self.batch, np.split(x, ends), strict=True))
 
-    def store_kv(self, k: Floats, v: Floats, cache: KVRef) -> None:
-        heads = (_encode(x.reshape(len(x), cache.spec.heads, -1), cache.layout.cache_type) for x in (k, v))
+    def store_kv(self, k: Floats, v: Floats | None, cache: KVRef) -> None:
+        heads = (
+            _encode(x.reshape(len(x), cache.spec.heads, -1), cache.layout.cache_type) for x in (k, v) if x is not None
+        )
         for span, _, rows in self._by_span(np.concatenate(list(heads), axis=-1)):
             for slot, row in enumerate(rows, start=span.state.first_slot):
                 _page(span.state, cache, slot // PAGE_SLOTS)[slot % PAGE_SLOTS] = row
 
-    def attend(self, q: Floats, cache: KVRef, scoring: Scoring) -> Floats:
-        return np.vstack([_attend(span, queries, cache, scoring) for span, _, queries in self._by_span(q)])
+    def attend(self, q: Floats, cache: KVRef, scoring: Scoring, selection: Selection | None = None) -> Floats:
+        masks: list[Any] = [True] * len(self.batch)
+        if selection:
+            masks = [_selected(span, queries, selection) for span, _, queries in self._by_span(selection.queries)]
+        spans = zip(self._by_span(q), masks, strict=True)
+        return np.vstack([_attend(span, queries, cache, scoring, mask) for (span, _, queries), mask in spans])
 
-    def conv1d(self, x: Floats, weight: Floats, state: RecurrentRef) -> Floats:
+    def conv1d(self, x: Floats, weight: Floats, state: RecurrentRef, dilation: int = 1) -> Floats:
         def step(before: Floats, row: Floats) -> tuple[Floats, Floats]:
             inputs = np.vstack([before.reshape(-1, len(row)), row])
-            return inputs[1:], (inputs * weight).sum(axis=0)
+            return inputs[1:], (inputs[::dilation] * weight).sum(axis=0)
 
         return self._recur(step, x, state)
 
@@ -175,7 +205,7 @@ class ReferenceOps:
             k, v, g, beta, q = np.split(row, np.cumsum(heads.widths))
             q, k = (each.reshape(-1, 1, heads.key_dim)[key_heads] for each in (q, k))
             s = before.reshape(heads.value_heads, heads.key_dim, -1) * np.exp(g)[:, None, None]
-            s += k.swapaxes(1, 2) * (beta[:, None, None] * (v.reshape(len(s), 1, -1) - k @ s))
+            s += k.swapaxes(1, 2) * (beta[:, None, None] * (v.reshape(len(s), 1, -1) - heads.delta_rule * k @ s))
             return s, (q @ s).ravel()
 
         return self._recur(step, np.hstack([k, v, g, beta, q]), state)
@@ -196,8 +226,10 @@ class ReferenceOps:
             _journal(after, ref)[...] = rows[settled:, :kept]
         return np.array(results)
 
-    def route(self, logits: Floats, routing: Routing) -> Routes:
-        return Routes(logits, routing)
+    def route(
+        self, logits: Floats, routing: Routing, bias: Floats | None = None, scales: Floats | None = None
+    ) -> Routes:
+        return Routes(logits, routing, bias, scales)
 
     def dispatch(self, x: Floats, routes: Routes) -> Floats:
         return x[routes.rows]
@@ -237,15 +269,31 @@ def _page(state: PagedState, cache: KVRef, number: int) -> Bytes:
     return state.pages[cache.spec.window][number].data[start : start + size].reshape(PAGE_SLOTS, cache.spec.heads, -1)
 
 
-def _attend(span: Span, q: Floats, cache: KVRef, scoring: Scoring) -> Floats:
-    spec, kind, start = cache.spec, cache.layout.cache_type, span.state.first_slot
-    own = start + np.arange(span.count)
-    slots = np.arange(min(span.state.pages[spec.window]) * PAGE_SLOTS, own[-1] + 1)
+def _cached(span: Span, cache: KVRef) -> tuple[Ints, Floats, Floats]:
+    """The slots up to the span's end, and their keys and values: [KV heads, slots, dimensions]."""
+    spec, kind = cache.spec, cache.layout.cache_type
+    slots = np.arange(min(span.state.pages[spec.window]) * PAGE_SLOTS, span.state.first_slot + span.count)
     pages = [_page(span.state, cache, number) for number in slots[::PAGE_SLOTS] // PAGE_SLOTS]
     keys, values = np.split(np.concatenate(pages)[: len(slots)], [head_bytes(spec.key_dim, kind)], axis=-1)
-    k = _decode(keys, spec.key_dim, kind).swapaxes(0, 1)[:, None]
-    v = _decode(values, spec.value_dim, kind).swapaxes(0, 1)[:, None]
+    k = _decode(keys, spec.key_dim, kind)
+    v = k[..., : spec.value_dim] if spec.values_in_keys else _decode(values, spec.value_dim, kind)
+    return slots, k.swapaxes(0, 1), v.swapaxes(0, 1)
 
+
+def _selected(span: Span, q: Floats, selection: Selection) -> NDArray[np.bool_]:
+    """[queries, slots]."""
+    (slots, (keys,), _), size = _cached(span, selection.keys), selection.sparsity.block
+    scores = np.maximum(q.reshape(len(q), -1, keys.shape[1]) @ keys[size - 1 :: size].T, 0).sum(axis=1)
+    masks = []
+    for whole, row in zip((slots[-len(q) :] + 1) // size, scores, strict=True):
+        best = np.argsort(-row[:whole], kind="stable")[: selection.sparsity.count]
+        masks.append(np.isin(slots // size, best) | (slots // size >= whole))
+    return np.array(masks)
+
+
+def _attend(span: Span, q: Floats, cache: KVRef, scoring: Scoring, selected: NDArray[np.bool_]) -> Floats:
+    spec, start, (slots, k, v) = cache.spec, span.state.first_slot, _cached(span, cache)
+    own, k, v = start + np.arange(span.count), k[:, None], v[:, None]
     queries = q.reshape(span.count, spec.heads, -1, spec.key_dim).transpose(1, 2, 0, 3)
     scores = queries @ k.swapaxes(-1, -2) * scoring.scale  # [KV heads, query heads of each, queries, slots]
     if scoring.softcap:
@@ -253,12 +301,19 @@ def _attend(span: Span, q: Floats, cache: KVRef, scoring: Scoring) -> Floats:
     distance, last_seen = own[:, None] - slots, own.copy()
     if scoring.alibi_slopes:
         scores -= np.reshape(scoring.alibi_slopes, (spec.heads, -1, 1, 1)) * distance
+    if scoring.distance_bias:
+        table = np.array(scoring.distance_bias, np.float32)
+        scores += table.take(table.shape[1] // 2 - distance, axis=1, mode="clip").reshape(scores.shape)
     for rows in span.bidirectional:
         last_seen[rows.start : rows.stop] = start + rows.stop - 1
-    visible = (slots <= last_seen[:, None]) & (np.abs(distance) < (spec.window or np.inf))
+    visible = (slots <= last_seen[:, None]) & (np.abs(distance) < (spec.window or np.inf)) & selected
     # A weight of zero would not keep a NaN from the rows that cannot see it, so it goes in through the scores.
     scores = np.where(np.isnan(v.sum(axis=-1))[..., None, :], np.nan, scores)
-    mixed: Floats = softmax(np.where(visible, scores, -np.inf)) @ np.nan_to_num(v)
+    scores = np.where(visible, scores, -np.inf)
+    if scoring.sinks:
+        sinks = np.array(scoring.sinks, np.float32).reshape(spec.heads, -1, 1, 1).repeat(span.count, axis=2)
+        scores = np.concatenate([scores, sinks], axis=-1)
+    mixed: Floats = softmax(scores)[..., : len(slots)] @ np.nan_to_num(v)
     return mixed.transpose(2, 0, 1, 3).reshape(span.count, -1)
 
 

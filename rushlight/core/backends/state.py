@@ -23,9 +23,12 @@ class KV:
     key_dim: int
     value_dim: int
     window: int = 0  # a sliding window, which counts the query's own token; 0 is none
+    values_in_keys: bool = False  # a value is the start of its key, and so is not stored apart
 
     def token_bytes(self, kind: CacheType) -> int:
-        return self.heads * (head_bytes(self.key_dim, kind) + head_bytes(self.value_dim, kind))
+        return self.heads * (
+            head_bytes(self.key_dim, kind) + (0 if self.values_in_keys else head_bytes(self.value_dim, kind))
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Lays a checkpoint out as a chatglm.cpp .bin file, by running the reader's tables backwards."""
 
 import struct
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from rushlight.core.models.header import Header
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
-from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
 
@@ -97,17 +96,6 @@ def _under_stored_names(checkpoint: Checkpoint, layout: Layout, header: Header) 
 
 def _joined(parts: list[Tensor]) -> Tensor:
     """Matrices one below the other, or vectors end to end."""
-    first = parts[0]
-    if len(first.shape) == 1:
+    if len(parts[0].shape) == 1:
         return Tensor.from_floats(np.concatenate([part.floats() for part in parts]))
-    starts = np.cumsum([0, *(part.rows for part in parts)]).tolist()
-
-    def read(start: int, stop: int) -> Bytes:
-        rows = np.empty((stop - start, row_bytes(first.type, first.columns)), np.uint8)
-        for part, at in zip(parts, starts, strict=False):
-            if (low := max(start, at)) < (high := min(stop, at + part.rows)):
-                rows[low - start : high - start] = part.read(low - at, high - at)
-                part.release()
-        return rows
-
-    return replace(first, shape=(starts[-1], first.columns), read=read)
+    return views.joined(parts)

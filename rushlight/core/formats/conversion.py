@@ -17,7 +17,15 @@ from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
 # Every vector is kept so too.
-KEPT_AS_F32 = ("position_embd.weight", "token_types.weight", "_inp.weight", "_inp_shexp.weight", "conv1d.weight")
+KEPT_AS_F32 = (
+    "position_embd.weight",
+    "token_types.weight",
+    "_inp.weight",
+    "_inp_shexp.weight",
+    "ssm_conv1d.weight",
+    "conv.weight",
+    ".bias",
+)
 
 
 def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
@@ -26,7 +34,12 @@ def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
     metadata = {"general.architecture": family.architecture, **own, **source.metadata}
     header = Header(Checkpoint(metadata, {}))
     stored = merge_row_scales(source.tensors, config.integer("quantization_bit", 0, least=0))
-    tensors = family.adjust(renamed(family, header, stored), config, metadata) | family.extra_tensors(config)
+    # Some families number their blocks for multi-token prediction on from the others.
+    drafting = range(header.layers, header.layers + config.integer("num_nextn_predict_layers", 0, least=0, most=64))
+    stored = {name: x for name, x in stored.items() if not any(f".layers.{index}." in name for index in drafting)}
+    tensors = family.adjust(
+        renamed(family, header, stored) | family.gathered(stored, metadata), config, metadata
+    ) | family.extra_tensors(config)
     tensors = _with_experts_stacked(tensors)
     if not _settle_head(tensors, tied=config.flag("tie_word_embeddings", False)):
         metadata["rushlight.headless"] = True

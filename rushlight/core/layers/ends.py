@@ -1,14 +1,15 @@
 """The two ends of a model: from ids to rows, and from rows to logits."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from rushlight.core.backends.formula import tanh
 from rushlight.core.backends.ops import Rows
 from rushlight.core.layers.inputs import Pass, SequenceInput
-from rushlight.core.layers.norm import Norm, optional
-from rushlight.core.layers.weights import RowFunction, Weights
+from rushlight.core.layers.norm import Norm
+from rushlight.core.layers.weights import RowFunction, Weights, optional
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 
@@ -21,20 +22,24 @@ class Embedding:
     learned_positions: bool = False
     token_types: bool = False
     norm: Norm | None = None
+    streams: int = 1  # copies side by side, for hyper-connections
 
     def build(self, w: Weights) -> "Embed":
         return Embed(self, w)
+
+    def input(self, w: Weights) -> "EmbeddingTables":
+        return cast(EmbeddingTables, w.input(self, lambda _: EmbeddingTables(self, w)))
 
 
 class Embed:
     """The tables stay on the host, and their rows are an input to the pass."""
 
     def __init__(self, spec: Embedding, w: Weights) -> None:
-        self.tables, self.norm = EmbeddingTables(spec, w), optional(spec.norm, w)
-        self.input = w.input(spec, lambda _: self.tables)
+        self.ops, self.streams, self.tables, self.norm = w.ops, spec.streams, spec.input(w), optional(spec.norm, w)
 
     def __call__(self, p: Pass) -> Rows:
-        return self.norm(p[self.input])
+        x = self.norm(p[self.tables])
+        return x if self.streams == 1 else self.ops.concat([x] * self.streams)
 
 
 class EmbeddingTables:
@@ -87,8 +92,10 @@ class Head:
     hidden: int
     vocab_size: int
     softcap: float = 0.0
+    divisor: float = 1.0
 
     def build(self, w: Weights) -> RowFunction:
         ops, limit = w.ops, self.softcap
         output = w.linear(self.hidden, {"output" if "output.weight" in w else "token_embd": self.vocab_size})
-        return (lambda x: ops.map(lambda logits: limit * tanh(logits / limit), output(x))) if limit else output
+        scaled: RowFunction = output if self.divisor == 1 else lambda x: ops.map(lambda y: y / self.divisor, output(x))
+        return (lambda x: ops.map(lambda logits: limit * tanh(logits / limit), scaled(x))) if limit else scaled

@@ -21,11 +21,15 @@ class GatedDeltaNet:
     heads: Recurrence
     conv_taps: int
     eps: float
+    sigmoid_gate: bool = False  # on the output, in place of silu
+    paired_gates: bool = False  # one matrix has each key head's betas and then its alphas
 
     def build(self, w: Weights) -> Layer:
         ops, heads = w.ops, self.heads
         keys, values, gates, _ = heads.widths
-        widths = {"attn_qkv": 2 * keys + values, "attn_gate": values, "ssm_beta": gates, "ssm_alpha": gates}
+        group, gate = gates // heads.key_heads, sigmoid if self.sigmoid_gate else silu
+        widths = {"attn_qkv": 2 * keys + values, "attn_gate": values}
+        widths |= {"ssm_ba": 2 * gates} if self.paired_gates else {"ssm_beta": gates, "ssm_alpha": gates}
         project, output = w.linear(self.hidden, widths), w.linear(values, {"ssm_out": self.hidden})
         conv = CausalConv("ssm_conv1d", widths["attn_qkv"], self.conv_taps).build(w)
         rate, dt_bias = (w.vector(w.floats(name, gates)) for name in ("ssm_a", "ssm_dt.bias"))  # the rates are negative
@@ -34,11 +38,12 @@ class GatedDeltaNet:
         state = w.recurrent(Recurrent(heads.key_dim * values, sum(heads.widths)))
 
         def gated_delta_net(x: Rows, p: Pass) -> Rows:
-            qkv, z, b, a = ops.split(project(x), list(widths.values()))
+            qkv, z, *both = ops.split(project(x), list(widths.values()))
+            b, a = ops.split_heads(both[0], heads.key_heads, [group, group]) if self.paired_gates else both
             q, k, v = ops.split(ops.map(silu, conv(qkv)), [keys, keys, values])
             g = ops.map(lambda a, rate, bias: rate * softplus(a + bias), a, rate, dt_bias)
             mixed = ops.scan(q_norm(q), k_norm(k), v, g, ops.map(sigmoid, b), heads, state)
-            return output(ops.map(lambda mixed, z: mixed * silu(z), norm(mixed), z))
+            return output(ops.map(lambda mixed, z: mixed * gate(z), norm(mixed), z))
 
         return gated_delta_net
 

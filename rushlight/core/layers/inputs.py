@@ -44,10 +44,14 @@ class Pass:
 
     inputs: Mapping[Input, Rows]
     select: Callable[[Rows], Rows] = lambda rows: rows
+    stored: dict[int, tuple[Rows, Rows]] = field(default_factory=dict)  # each layer's keys and values so far
 
     def __getitem__(self, which: Input) -> Rows:
         return self.select(self.inputs[which])
 
+    def part(self, which: Input, columns: Callable[[Rows], Rows]) -> Rows:
+        return self.select(columns(self.inputs[which]))
+
     def outputs(self, ops: Ops) -> "Pass":
         """For the layers that see only the rows that were asked for."""
-        return Pass(self.inputs, ops.outputs)
+        return replace(self, select=ops.outputs)

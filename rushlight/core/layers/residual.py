@@ -1,20 +1,21 @@
 """A block, and the ways in which each of its branches joins the residual stream."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from rushlight.core.backends.ops import Rows
 from rushlight.core.layers.inputs import Pass
-from rushlight.core.layers.norm import Norm, optional
-from rushlight.core.layers.weights import Layer, LayerSpec, Weights
+from rushlight.core.layers.norm import Norm
+from rushlight.core.layers.weights import Layer, LayerSpec, Weights, optional
 
 
 @dataclass(frozen=True)
 class Block:
     mixer: LayerSpec  # the only part in which a token sees others: attention, or a recurrent layer
-    mlp: LayerSpec
+    mlp: LayerSpec | None = None
 
     def build(self, w: Weights) -> Layer:
-        ops, last, mixer, mlp = w.ops, w.last, self.mixer.build(w), self.mlp.build(w)
+        ops, last, mixer, mlp = w.ops, w.last, self.mixer.build(w), self.mlp.build(w) if self.mlp else lambda x, p: x
 
         def block(x: Rows, p: Pass) -> Rows:
             x = mixer(x, p)
@@ -23,17 +24,41 @@ class Block:
         return block
 
 
-@dataclass(frozen=True)
-class PreNorm:
-    """x + branch(norm(x)). Gemma and GLM-4 norm the branch's result too."""
+@dataclass(frozen=True, init=False)
+class Chain:
+    parts: tuple[LayerSpec, ...]
 
-    norm: Norm
-    branch: LayerSpec
-    result_norm: Norm | None = None
+    def __init__(self, *parts: LayerSpec) -> None:
+        object.__setattr__(self, "parts", parts)
 
     def build(self, w: Weights) -> Layer:
-        ops, norm, branch, result_norm = w.ops, self.norm.build(w), self.branch.build(w), optional(self.result_norm, w)
-        return lambda x, p: ops.add(x, result_norm(branch(norm(x), p)))
+        layers = [part.build(w) for part in self.parts]
+        return lambda x, p: reduce(lambda x, layer: layer(x, p), layers, x)
+
+
+@dataclass(frozen=True)
+class Normed:
+    before: Norm | None
+    part: LayerSpec
+    after: Norm | None = None
+
+    def build(self, w: Weights) -> Layer:
+        before, part, after = optional(self.before, w), self.part.build(w), optional(self.after, w)
+        return lambda x, p: after(part(before(x), p))
+
+
+@dataclass(frozen=True)
+class PreNorm:
+    """x + scale * branch(norm(x)). Gemma norms the branch's result too, and OLMo only that."""
+
+    norm: Norm | None
+    branch: LayerSpec
+    result_norm: Norm | None = None
+    scale: float = 1.0
+
+    def build(self, w: Weights) -> Layer:
+        ops, branch = w.ops, Normed(self.norm, self.branch, self.result_norm).build(w)
+        return lambda x, p: ops.add(x, branch(x, p)) if self.scale == 1 else ops.add(branch(x, p), x, self.scale)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # YaRN and LongRoPE lengthen what they rotate
     axes: tuple[int, ...] = ()  # where a token has several positions, the one that each pair follows
+    lag: int = 0  # is taken off every position
 
     @cached_property
     def partners(self) -> tuple[int, ...]:
@@ -43,7 +44,7 @@ class RopeTable:
         # Signed, so that the pair (a, b) becomes (a cos - b sin, b cos + a sin).
         self.frequencies[pairs] = np.outer(rope.frequencies, [-1, 1])
         self.axes[pairs], magnitudes[pairs] = np.reshape(rope.axes or 0, (-1, 1)), rope.magnitude
-        self.magnitudes = np.tile(magnitudes, 2)
+        self.magnitudes, self.lag = np.tile(magnitudes, 2), rope.lag
         self.stretches: dict[int, Floats] = {}
 
     def __call__(self, sequence: SequenceInput) -> Floats:
@@ -65,5 +66,5 @@ class RopeTable:
         return self.stretches[start]
 
     def _cos_sin(self, positions: Ints) -> Floats:
-        angles = positions * self.frequencies
+        angles = (positions - self.lag) * self.frequencies
         return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitudes, np.float32)

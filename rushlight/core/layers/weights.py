@@ -12,6 +12,7 @@ import numpy as np
 from rushlight.core.backends.ops import Matrix, Ops, Routes, Rows, Vector
 from rushlight.core.backends.state import KV, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.layers.inputs import Input, Pass
+from rushlight.core.tensors import views
 from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.errors import RushlightError
 
@@ -25,6 +26,16 @@ class LayerSpec(Protocol):
     def build(self, w: "Weights") -> Layer: ...
 
 
+class RowSpec(Protocol):
+    """A part that needs nothing but its row, such as a norm."""
+
+    def build(self, w: "Weights") -> RowFunction: ...
+
+
+def optional(spec: RowSpec | None, w: "Weights") -> RowFunction:
+    return spec.build(w) if spec else lambda x: x
+
+
 @dataclass
 class Inventory:
     layout: StateLayout = field(default_factory=StateLayout)
@@ -32,7 +43,8 @@ class Inventory:
     names: set[str] = field(default_factory=set)
     matrices: dict[str, Tensor] = field(default_factory=dict)  # that are loaded into the backend
     inputs: dict[Hashable, Input] = field(default_factory=dict)
-    kv_caches: list[KVRef] = field(default_factory=list)
+    kv_caches: dict[int, KVRef] = field(default_factory=dict)  # each attention layer's
+    kv_lenders: dict[int, int] = field(default_factory=dict)  # for a layer that reads an earlier one's
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Weights:
     tensors: Mapping[str, Tensor]
     inventory: Inventory = field(default_factory=Inventory)
     prefix: str = ""
+    layer: int = -1
     last: bool = False  # no later layer looks at these rows, so only those that were asked for need finishing
 
     @property
@@ -65,7 +78,12 @@ class Weights:
         return cast(Ops, self.backend)
 
     def of_layer(self, index: int, *, last: bool = False) -> "Weights":
-        return replace(self, prefix=f"blk.{index}.", last=last)
+        return replace(self, prefix=f"blk.{index}.", layer=index, last=last)
+
+    @property
+    def root(self) -> "Weights":
+        """For the tensors that belong to no layer."""
+        return replace(self, prefix="")
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
@@ -90,6 +108,15 @@ class Weights:
         tensor = self.tensor(name, *shape)
         return tensor.floats() if self.backend else np.broadcast_to(np.float32(0), tensor.shape)
 
+    def flat(self, name: str, size: int) -> Floats:
+        """So many values, which files arrange in several ways."""
+        tensor = self.tensors.get(self.prefix + name)
+        return self.floats(name, *(tensor.shape if tensor and tensor.rows * tensor.columns == size else [size])).ravel()
+
+    def ignore(self, *names: str) -> None:
+        """Tensors that some files have, and that play no part."""
+        self.inventory.names.update(self.prefix + name for name in names)
+
     def vector(self, values: Floats) -> Vector:
         return self.backend and self.backend.vector(values)
 
@@ -105,8 +132,23 @@ class Weights:
             for name, rows in outputs.items()
         }
         self.inventory.matrices |= tensors
-        bias, lora = (None, None) if experts else (self._bias(outputs), self._lora(inputs, outputs))
+        bias, lora = self._bias(outputs, experts), None if experts else self._lora(inputs, outputs)
         return Linear(self.ops, self.backend and self.backend.matrix(tensors, bias), lora)
+
+    def linear_by_head(self, heads: int, inputs: int, name: str, outputs: int) -> RowFunction:
+        ops, matrix = self.ops, self.linear(inputs, {name: outputs}, (heads,)).matrix
+        return lambda x: ops.linear_by_head(x, matrix)
+
+    def linear_rows(self, inputs: int, name: str, outputs: int, rows: slice) -> Linear:
+        """Only some of a matrix's outputs."""
+        own = {f"{name}.weight": views.row_slice(self.tensor(f"{name}.weight", outputs, inputs), rows)}
+        if f"{name}.weight.lora_a" in self:
+            a = own[f"{name}.weight.lora_a"] = self.tensor(f"{name}.weight.lora_a", None, inputs)
+            own[f"{name}.weight.lora_b"] = views.row_slice(self.tensor(f"{name}.weight.lora_b", outputs, a.rows), rows)
+        return Weights(self.backend, own).linear(inputs, {name: own[f"{name}.weight"].rows})
+
+    def constant_linear(self, matrix: Floats) -> Linear:
+        return Linear(self.ops, self.backend and self.backend.matrix({"constant": Tensor.from_floats(matrix)}))
 
     def input(self, key: Key, make: Callable[[Key], Input]) -> Input:
         """Layers that ask with equal keys share one."""
@@ -114,23 +156,30 @@ class Weights:
             found = self.inventory.inputs[key] = make(key)
         return found
 
-    def kv_cache(self, spec: KV) -> KVRef:
-        caches = self.inventory.kv_caches
-        spare = next((cache for cache in caches if cache.spec == spec), None) if self.inventory.scratch_kv else None
-        caches.append(spare or self.inventory.layout.add_kv(spec))
-        return caches[-1]
+    def kv_cache(self, spec: KV, lender: int | None = None) -> KVRef:
+        """A layer that is built without its lender gets a cache of its own, for whoever runs it to fill."""
+        inventory, caches = self.inventory, self.inventory.kv_caches
+        found = next((cache for cache in caches.values() if cache.spec == spec), None) if inventory.scratch_kv else None
+        if lender is not None:
+            found, inventory.kv_lenders[self.layer] = caches.get(lender), lender
+            if found and found.spec != spec:
+                raise RushlightError(f"layer {self.layer} cannot read layer {lender}'s KV cache, as their heads differ")
+        caches[self.layer] = found or inventory.layout.add_kv(spec)
+        return caches[self.layer]
 
     def recurrent(self, spec: Recurrent) -> RecurrentRef:
         return self.inventory.layout.add_recurrent(spec)
 
-    def _bias(self, outputs: Mapping[str, int]) -> Floats | None:
+    def _bias(self, outputs: Mapping[str, int], experts: tuple[int, ...]) -> Floats | None:
         if not any(f"{name}.bias" in self for name in outputs):
             return None
         parts = [
-            self.floats(f"{name}.bias", rows) if f"{name}.bias" in self else np.zeros(rows, np.float32)
+            self.floats(f"{name}.bias", *experts, rows)
+            if f"{name}.bias" in self
+            else np.zeros((*experts, rows), np.float32)
             for name, rows in outputs.items()
         ]
-        return np.concatenate(parts)
+        return np.concatenate(parts, axis=-1)
 
     def _lora(self, inputs: int, outputs: Mapping[str, int]) -> tuple[Matrix, Matrix] | None:
         narrow, widen, before = [], [], 0

@@ -6,12 +6,13 @@ converter does. The other reads those keys and puts the layers together, whateve
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rushlight.core.backends.ops import Routing, Scoring
+from rushlight.core.backends.ops import Scoring
 from rushlight.core.backends.state import KV
 from rushlight.core.layers.attention import Attention
 from rushlight.core.layers.ends import Embedding, Head
@@ -21,8 +22,9 @@ from rushlight.core.layers.moe import MoE
 from rushlight.core.layers.norm import Norm
 from rushlight.core.layers.residual import Block, PreNorm
 from rushlight.core.layers.rope import Rope
-from rushlight.core.layers.weights import LayerSpec
+from rushlight.core.layers.weights import LayerSpec, RowSpec
 from rushlight.core.models import rope_scaling
+from rushlight.core.models.experts import routing
 from rushlight.core.models.header import MAX_EXPERTS, MAX_LAYERS, Header
 from rushlight.core.models.spec import Kind, ModelSpec
 from rushlight.core.tensors import views
@@ -38,7 +40,11 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 # Wrappers that put their own name in front of a model's tensors.
-ROOTS = re.compile(r"((base_model|model|language_model|transformer|bert|roberta)\.)*")
+ROOTS = re.compile(r"((base_model|model|language_model|transformer|backbone|bert|roberta|mpnet)\.)*")
+
+EXPERT_NAMES = {f"mlp.experts.{name}_proj": f"ffn_{name}_exps" for name in ("gate", "up", "gate_up", "down")}
+EXPERT_NAMES |= {"mlp.gate": "ffn_gate_inp", "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+SHARED_EXPERT_NAMES = {f"mlp.shared_experts.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")}
 
 RowOrders = dict[str, Ints | None]
 
@@ -75,9 +81,11 @@ class Family:
     layer_norm = False  # rather than RMSNorm
     qk_norm = False  # each query and key head is normed
     result_norms = False  # so is each branch's result
+    mlp_norm = "ffn_norm"
     adjacent_pairs = False  # RoPE pairs dimensions (2i, 2i + 1) of a head, rather than (i, i + half)
     mrope_sections: tuple[int, ...] = ()
     window_period = 0  # every layer but each nth has the sliding window; 0 is every layer
+    window_rope = False  # those layers have a RoPE of their own, which is never stretched
     header_defaults: Mapping[str, Any] = {}  # for keys that early GGUF files lack
 
     aliases: Mapping[str, str] = {}  # the family's own config keys, and the usual names for them
@@ -114,6 +122,8 @@ class Family:
         config = config.with_defaults(self.defaults)
         aliased = {usual: config.get(own) for own, usual in self.aliases.items() if own in config}
         config = Fields({**config.values, **aliased}, config.source)
+        if config.get("use_bidirectional_attention") == "vision":  # text stays causal
+            config = Fields({**config.values, "use_bidirectional_attention": False}, config.source)
         config.assume({"is_causal": True, "use_bidirectional_attention": False, **self.assumed})
         return config
 
@@ -137,7 +147,8 @@ class Family:
         return keys | self.position_metadata(config)
 
     def position_metadata(self, config: Fields) -> dict[str, Any]:
-        return rope_scaling.rope_metadata(config, self.mrope_sections)
+        local = rope_scaling.window_rope_metadata(config) if self.window_rope else {}
+        return rope_scaling.rope_metadata(config, self.mrope_sections) | local
 
     def extra_tensors(self, config: Fields) -> dict[str, Tensor]:
         """What GGUF keeps in tensors and Hugging Face in the config."""
@@ -173,6 +184,10 @@ class Family:
         """The same for the columns of its weight and of a LoRA adapter's A."""
         return None
 
+    def gathered(self, stored: dict[str, Tensor], metadata: dict[str, Any]) -> dict[str, Tensor]:
+        """Tensors, and additions to `metadata`, that come from stored tensors which `ignored` keeps from renaming."""
+        return {}
+
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
         """Any other change to the renamed tensors. It may add to the checkpoint's `metadata`."""
         return tensors
@@ -182,7 +197,7 @@ class Family:
         return checkpoint
 
     def spec(self, h: Header) -> ModelSpec:
-        h.assume({"attention.value_length": h.head_dim})
+        h.ignore("attention.value_length")  # the shapes of the tensors are checked against the keys' length
         embed, experts = self.embedding(h), h.integer("expert_count", 0, least=0, most=MAX_EXPERTS)
         return ModelSpec(
             family=self.architecture,
@@ -191,7 +206,7 @@ class Family:
             embed=embed,
             layers=tuple(self.layer(h, index) for index in range(h.layers)),
             norm=self.final_norm(h),
-            head=Head(h.hidden, embed.vocab_size, h.number("final_logit_softcapping", 0, least=0)),
+            head=self.head(h),
             positions=self.positions(),
             heads=h.heads,
             kv_heads=h.kv_heads,
@@ -207,28 +222,42 @@ class Family:
     def layer(self, h: Header, index: int) -> LayerSpec:
         after = [self.norm(h, name) if self.result_norms else None for name in ("post_attention_norm", "post_ffw_norm")]
         return Block(
-            PreNorm(self.norm(h, "attn_norm"), self.attention(h, index), after[0]),
-            PreNorm(self.norm(h, "ffn_norm"), self.feed_forward(h, index), after[1]),
+            PreNorm(self.norm(h, "attn_norm"), self.mixer(h, index), after[0]),
+            PreNorm(self.norm(h, self.mlp_norm), self.feed_forward(h, index), after[1]),
         )
 
-    def final_norm(self, h: Header) -> Norm | None:
+    def final_norm(self, h: Header) -> RowSpec | None:
         return self.norm(h, "output_norm")
+
+    def head(self, h: Header) -> Head:
+        return Head(h.hidden, h.tensors["token_embd.weight"].rows, h.number("final_logit_softcapping", 0, least=0))
 
     def norm(self, h: Header, name: str, width: int | None = None) -> Norm:
         return Norm(name, width or h.hidden, h.norm_eps, self.layer_norm)
 
+    def mixer(self, h: Header, index: int) -> LayerSpec:
+        return self.attention(h, index)
+
+    def head_dim(self, h: Header, index: int) -> int:
+        return h.head_dim
+
     def attention(self, h: Header, index: int) -> Attention:
-        window = self.window(h, index)
+        window, size = self.window(h, index), self.head_dim(h, index)
         if window and self.kind != "encoder" and not h.flag("attention.causal", True):
             raise RushlightError("an encoder with a sliding window is not supported")
         # A window that the context never fills would only stand in the way of the prefix cache.
-        kv = KV(h.kv_heads_by_layer[index] or h.kv_heads, h.head_dim, h.head_dim, window if window < h.context else 0)
-        norms = [self.norm(h, f"attn_{name}_norm", h.head_dim) if self.qk_norm else None for name in "qk"]
+        kv = KV(h.kv_heads_by_layer[index] or h.kv_heads, size, size, window if window < h.context else 0)
+        norms = [self.norm(h, f"attn_{name}_norm", size) if self.qk_norm else None for name in "qk"]
         return Attention(h.hidden, h.heads, kv, self.scoring(h), self.rope(h, index), norms[0], norms[1])
 
     def window(self, h: Header, index: int) -> int:
         window = h.integer("attention.sliding_window", 0, least=0)
-        return window if h.pattern("attention.sliding_window_pattern", self.window_period, index) else 0
+        if not self.slides(h, index) or not window:
+            return 0
+        return window // 2 + 1 if self.kind == "encoder" else window  # an encoder's is the span of both sides
+
+    def slides(self, h: Header, index: int) -> bool:
+        return h.pattern("attention.sliding_window_pattern", self.window_period, index)
 
     def scoring(self, h: Header) -> Scoring:
         scale = h.number("attention.scale", 0, least=0) or h.head_dim**-0.5
@@ -236,28 +265,35 @@ class Family:
 
     def rope(self, h: Header, index: int) -> Rope | None:
         if self.mrope_sections:
-            h.get("rope.dimension_sections")  # they tell apart only the rows of a picture
-        return rope_scaling.scaled_rope(h, h.tensors, h.head_dim, h.context, adjacent=self.adjacent_pairs)
+            h.ignore("rope.dimension_sections")  # they tell apart only the rows of a picture
+        rope = rope_scaling.scaled_rope(h, h.tensors, h.head_dim, h.context, adjacent=self.adjacent_pairs)
+        if not (self.window_rope and self.window(h, index)):
+            return rope
+        size, base = self.head_dim(h, index), h.number(h.first("rope.freq_base_swa", "rope.freq_base"), 1e4, least=2)
+        return rope_scaling.plain_rope(size, base, size)
 
     def positions(self) -> Callable[[SequenceInput], Ints] | None:
         """What makes `SequenceInput.positions`, if they are not the rows' indices."""
         return None
 
     def feed_forward(self, h: Header, index: int) -> LayerSpec:
-        if h.integer("expert_count", 0, least=0):
-            return self.moe(h)
+        if h.integer("expert_count", 0, least=0) and index >= h.integer("leading_dense_block_count", 0, least=0):
+            return self.moe(h, index)
         return self.mlp(h, h.per_layer("feed_forward_length")[index])
 
     def mlp(self, h: Header, width: int, suffix: str = "") -> MLP:
         activation = _activation(h, "hidden_activation") if "hidden_activation" in h else self.activation
         return MLP(h.hidden, width, activation, self.gated, suffix)
 
-    def moe(self, h: Header) -> MoE:
-        experts = h.integer("expert_count", most=MAX_EXPERTS)
-        expert = self.mlp(h, h.integer(h.first("expert_feed_forward_length", "feed_forward_length")), "_exps")
-        return MoE(
-            experts, expert, Routing(h.integer("expert_used_count", most=experts), h.flag("expert_weights_norm", True))
+    def moe(self, h: Header, index: int) -> MoE:
+        width = h.per_layer(h.first("expert_feed_forward_length", "feed_forward_length"))[index]
+        shared = h.integer(
+            "expert_shared_feed_forward_length", width * h.integer("expert_shared_count", 0, least=0), least=0
         )
+        biased = f"blk.{index}.exp_probs_b.bias" in h.tensors
+        experts, expert = h.integer("expert_count", most=MAX_EXPERTS), self.mlp(h, width, "_exps")
+        moe = MoE(h.hidden, experts, expert, routing(h, biased=biased), biased)
+        return replace(moe, shared=self.mlp(h, shared, "_shexp")) if shared else moe
 
 
 def _activation(settings: Fields, key: str) -> Activation:
@@ -266,17 +302,17 @@ def _activation(settings: Fields, key: str) -> Activation:
     return ACTIVATIONS[settings.text(key)]
 
 
-def layer_kinds(config: Fields, special: str) -> list[bool]:
+def layer_kinds(config: Fields, *special: str) -> list[bool]:
     """Which layers are of the special kind. The rest must have full attention."""
     kinds = config.series("layer_types", length=config.integer("num_hidden_layers"))
-    if any(kind not in (special, "full_attention") for kind in kinds):
+    if any(kind not in (*special, "full_attention", "attention", "indexed_attention") for kind in kinds):
         config.assume({"layer_types": None})
-    return [kind == special for kind in kinds]
+    return [kind in special for kind in kinds]
 
 
-def with_norms_from_one(tensors: dict[str, Tensor], but: str | tuple[str, ...] = ()) -> dict[str, Tensor]:
-    """For norms that multiply by one more than their weights. GGUF has the 1 added."""
-    norms = [name for name in tensors if name.endswith("norm.weight") and not name.endswith(but)]
+def with_norms_from_one(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For norms that multiply by one more than their weights. GGUF has the 1 added. A recurrent layer's never does."""
+    norms = [name for name in tensors if re.search(r"(?<!ssm_)norm\w*\.weight$", name)]
     return tensors | {name: views.mapped(tensors[name], lambda weight: weight + 1) for name in norms}
 
 

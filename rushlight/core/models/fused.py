@@ -15,6 +15,8 @@ FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", None),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps", None),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject", "hyper_connection.count"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject", "hyper_connection.count"),
 }
 
 
@@ -38,5 +40,5 @@ def unfused(checkpoint: Checkpoint) -> Checkpoint:
         first, second = parts_of(name)
         if cut < 1 or first in checkpoint.tensors or second in checkpoint.tensors:
             raise RushlightError(f"tensor {name} has too few rows, or stands beside one of its own parts")
-        tensors |= {first: views.row_range(tensor, 0, cut), second: views.row_range(tensor, cut, rows)}
+        tensors |= {first: views.row_slice(tensor, slice(cut)), second: views.row_slice(tensor, slice(cut, None))}
     return replace(checkpoint, tensors=tensors)

@@ -40,10 +40,7 @@ class Header(Fields):
         """One number for all the blocks, or a list, with 0 for a block that lacks the part."""
         if not isinstance(self.get(key), list):
             return [self.integer(key, default, most=most)] * self.blocks
-        items = Fields(
-            {f"{key}[{i}]": item for i, item in enumerate(self.series(key, length=self.blocks))}, self.source
-        )
-        return [items.integer(name, least=0, most=most) for name in items.values]
+        return self.integers(key, self.blocks, most=most)
 
     def pattern(self, key: str, period: int, layer: int) -> bool:
         """A list of flags, one for each block. A number n, by default `period`, is all but each nth; 0 is all."""

@@ -38,7 +38,7 @@ def with_prefix(state: State, w: Weights) -> State:
     """An empty state, with the model's prefix in its KV caches if it has one. RoPE is already in the keys."""
     if "prefix_kv.weight" not in w:
         return state
-    caches, layout = w.inventory.kv_caches, w.inventory.layout
+    caches, layout = list(w.inventory.kv_caches.values()), w.inventory.layout
     if w.inventory.scratch_kv or not layout.rewinds or len({cache.spec for cache in caches}) != 1:
         raise RushlightError("a P-Tuning prefix needs a decoder whose layers all attend alike, with no window")
     prefix = w.floats("prefix_kv.weight", 2 * len(caches), caches[0].spec.heads, None, caches[0].spec.key_dim)

@@ -36,14 +36,16 @@ def parameters(config: Fields) -> Fields:
 
 
 def _dimensions(config: Fields) -> int:
-    return int(head_size(config) * parameters(config).number("partial_rotary_factor", 1, most=1))
+    rope = parameters(config)
+    share = 1 if rope.get("rope_type") == "proportional" else rope.number("partial_rotary_factor", 1, most=1)
+    return int(head_size(config) * share)
 
 
 def _frequencies(base: float, dimensions: int) -> NDArray[np.float64]:
     return base ** (-np.arange(0, dimensions, 2) / dimensions)
 
 
-def _yarn_magnitude(factor: float, weight: float = 1) -> float:
+def yarn_magnitude(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
@@ -56,7 +58,7 @@ def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[
     stretch = config.integer("max_position_embeddings") / original
     keys: dict[str, Any]
     match rope.text("rope_type", "default"):
-        case "default" | "llama3":
+        case "default" | "llama3" | "proportional":
             keys = {}
         case "linear":
             keys = {"type": "linear", "factor": rope.number("factor")}
@@ -74,7 +76,7 @@ def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[
             if "attention_factor" in rope:
                 keys["yarn_attn_factor"] = rope.number("attention_factor")
             elif rope.get("mscale") and rope.get("mscale_all_dim"):
-                own, shared = (_yarn_magnitude(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
+                own, shared = (yarn_magnitude(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
                 keys["yarn_attn_factor"] = own / shared
         case other:
             raise RushlightError(f"{config.source}: the RoPE scaling {quoted(other)} is not supported")
@@ -88,11 +90,23 @@ def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[
     return plain | {f"rope.scaling.{key}": value for key, value in keys.items()}
 
 
+def window_rope_metadata(config: Fields) -> dict[str, Any]:
+    """Where the layers with a window have a plain RoPE of their own."""
+    local = config.section("rope_parameters").section("sliding_attention")
+    local.assume({"rope_type": "default", "partial_rotary_factor": 1})
+    base = config.number("rope_local_base_freq", parameters(config).number("rope_theta", 1e4))
+    return {"rope.freq_base_swa": local.number("rope_theta", base)}
+
+
 def factor_tensors(config: Fields) -> dict[str, Tensor]:
     rope, dimensions = parameters(config), _dimensions(config)
     if "long_factor" in rope or rope.get("rope_type") in ("longrope", "su"):
         factors = {length: rope.numbers(f"{length}_factor", dimensions // 2) for length in ("long", "short")}
         return {f"rope_factors_{length}.weight": Tensor.from_floats(np.array(factors[length])) for length in factors}
+    if rope.get("rope_type") == "proportional":  # the pairs span the whole head, but the slower ones stand still
+        rope.assume({"factor": 1})
+        rotating = int(dimensions * rope.number("partial_rotary_factor", 1, most=1) / 2)
+        return {"rope_freqs.weight": Tensor.from_floats(np.where(np.arange(dimensions // 2) < rotating, 1, 1e30))}
     if rope.get("rope_type") != "llama3" or dimensions < 2:
         return {}
     # Pairs that turned often within the original context keep their speed, and those that hardly turned are slowed.
@@ -144,7 +158,7 @@ def scaled_rope(header: Fields, tensors: Mapping[str, Tensor], head_dim: int, co
         case "yarn":
             slowed = _yarn_ramp(header, base, dimensions, original)
             frequencies = frequencies * (1 - slowed + slowed / factor)
-            magnitude *= header.number("rope.scaling.yarn_attn_factor", _yarn_magnitude(factor))
+            magnitude *= header.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
         case "none" | "longrope":
             pass
         case other:

@@ -7,8 +7,7 @@ from typing import Literal
 from rushlight.core.backends.state import CacheType, StateLayout
 from rushlight.core.layers.ends import Embedding, Head
 from rushlight.core.layers.inputs import SequenceInput
-from rushlight.core.layers.norm import Norm, optional
-from rushlight.core.layers.weights import Inventory, LayerSpec, Weights
+from rushlight.core.layers.weights import Inventory, LayerSpec, RowSpec, Weights, optional
 from rushlight.core.tensors.tensor import Ints, Tensor
 
 # In a prefix LM, all of the prompt but its last token sees all of itself. In an encoder, every token sees every other.
@@ -23,7 +22,7 @@ class ModelSpec:
 
     embed: Embedding
     layers: tuple[LayerSpec, ...]
-    norm: Norm | None
+    norm: RowSpec | None
     head: Head | None  # None where it was saved without one, for which the token table is no substitute
     positions: Callable[[SequenceInput], Ints] | None = field(repr=False)  # where they are not the rows' indices
 

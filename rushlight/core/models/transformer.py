@@ -9,8 +9,7 @@ import numpy as np
 from rushlight.core.backends.ops import Handle, Ops, Program, Rows, Span
 from rushlight.core.backends.state import CacheType, State
 from rushlight.core.layers.inputs import Input, Pass, SequenceInput
-from rushlight.core.layers.norm import optional
-from rushlight.core.layers.weights import RowFunction, Weights
+from rushlight.core.layers.weights import RowFunction, Weights, optional
 from rushlight.core.machine import require_memory
 from rushlight.core.models.prefix import with_prefix
 from rushlight.core.models.spec import ModelSpec

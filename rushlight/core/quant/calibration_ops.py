@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from rushlight.core.backends.formula import Formula
-from rushlight.core.backends.ops import Ops, Recurrence, Routing, Rows, Scoring, Vector
+from rushlight.core.backends.ops import Ops, Recurrence, Routing, Rows, Scoring, Selection, Vector
 from rushlight.core.backends.reference import ReferenceOps, Routes
 from rushlight.core.backends.state import KVRef, RecurrentRef
 from rushlight.core.layers.weights import Weights
@@ -32,10 +32,15 @@ class Product:
     def outputs(self) -> int:
         return sum(tensor.rows for tensor in self.tensors.values())
 
+    def of_expert(self, expert: int, x: Floats) -> "Product":
+        tensors = {name: _one(tensor, expert) for name, tensor in self.tensors.items()}
+        return Product(x, tensors, None if self.bias is None else self.bias[expert], expert)
+
 
 @dataclass(frozen=True)
 class _Vector:
     loaded: Vector
+    values: Floats
 
 
 Stream = Floats | Product
@@ -51,12 +56,13 @@ class CalibrationOps:
 
     def __init__(self, model: Layerwise) -> None:
         self.model, self.backend, self.host = model, model.ops, ReferenceOps()
-        self.stored: dict[KVRef, tuple[Floats, Floats]] = {}
+        self.stored: dict[KVRef, list[Floats]] = {}
 
     def layer(self, tensors: Tensors, index: int) -> Callable[[Floats], Floats]:
         layer = self.model.spec.layers[index].build(w := Weights(cast(Ops, self), tensors).of_layer(index))
-        p = pass_of(w, [np.tile(rows, (self.copies, 1)) for rows in self.model.inputs(w)])
-        return lambda x: self._rows(layer(x, p))
+        layer = self.model.carrying(layer, w)
+        inputs = [np.tile(rows, (self.copies, 1)) for rows in self.model.inputs(w)]
+        return lambda x: self._rows(layer(x, pass_of(w, inputs)))
 
     def multiplied(self, product: Product, residual: Floats | None) -> Floats:
         return self.multiply(product, np.empty((len(product.x), product.outputs), np.float32))
@@ -90,7 +96,7 @@ class CalibrationOps:
         return tensors, bias
 
     def vector(self, values: Floats) -> _Vector:
-        return _Vector(self.backend.vector(values))
+        return _Vector(self.backend.vector(values), values)
 
     def linear(self, x: Stream, matrix: tuple[Tensors, Floats | None], routes: Routes | None = None) -> Stream:
         whole = Product(self._rows(x), *matrix)
@@ -98,9 +104,13 @@ class CalibrationOps:
             return whole
         result = np.empty((len(whole.x), whole.outputs // len(routes.by_expert)), np.float32)
         for expert, own in enumerate(routes.by_expert):  # every one, even if no row chose it
-            tensors = {name: _one(tensor, expert) for name, tensor in whole.tensors.items()}
-            result[own] = self._rows(Product(whole.x[own], tensors, whole.bias, expert))
+            result[own] = self._rows(whole.of_expert(expert, whole.x[own]))
         return result
+
+    def linear_by_head(self, x: Stream, matrix: tuple[Tensors, Floats | None]) -> Floats:
+        whole = Product(self._rows(x), *matrix)
+        heads = np.hsplit(whole.x, next(iter(whole.tensors.values())).shape[0])
+        return np.hstack([self._rows(whole.of_expert(head, own)) for head, own in enumerate(heads)])
 
     def add(self, x: Stream, y: Stream, scale: float = 1.0) -> Floats:
         residual = self._rows(x)
@@ -121,29 +131,32 @@ class CalibrationOps:
     def scan(self, *arguments: Stream | Recurrence | RecurrentRef) -> Floats:
         return self._on_backend(self.backend.scan, *arguments)
 
-    def store_kv(self, k: Stream, v: Stream, cache: KVRef) -> None:
-        self.stored[cache] = self._rows(k), self._rows(v)
+    def store_kv(self, k: Stream, v: Stream | None, cache: KVRef) -> None:
+        self.stored[cache] = [self._rows(x) for x in (k, v) if x is not None]
 
-    def attend(self, q: Stream, cache: KVRef, scoring: Scoring) -> Floats:
-        def store_and_attend(q: Rows, k: Rows, v: Rows, cache: KVRef) -> Rows:
+    def attend(self, q: Stream, cache: KVRef, scoring: Scoring, selection: Selection | None = None) -> Floats:
+        def store_and_attend(cache: KVRef, index_q: Rows, index_k: Rows, q: Rows, k: Rows, v: Rows = None) -> Rows:
             self.backend.store_kv(k, v, cache)
-            return self.backend.attend(q, cache, scoring)
+            if selection:
+                self.backend.store_kv(index_k, None, selection.keys)
+            return self.backend.attend(q, cache, scoring, selection and replace(selection, queries=index_q))
 
-        return self._on_backend(store_and_attend, q, *self.stored.pop(cache), cache)
+        index = [selection.queries, *self.stored.pop(selection.keys)] if selection else [None, None]
+        return self._on_backend(store_and_attend, cache, *index, q, *self.stored.pop(cache))
 
     def split(self, x: Stream, widths: Sequence[int]) -> list[Floats]:
         return self.host.split(self._rows(x), widths)
 
-    def concat(self, parts: Sequence[Stream]) -> Floats:
-        return self.host.concat([self._rows(part) for part in parts])
+    def split_heads(self, x: Stream, heads: int, widths: Sequence[int]) -> list[Floats]:
+        return self.host.split_heads(self._rows(x), heads, widths)
 
-    def pick(self, x: Stream, run: int, numbers: Sequence[int]) -> Floats:
-        return self.host.pick(self._rows(x), run, numbers)
+    def concat(self, parts: Sequence[Stream], heads: int = 1) -> Floats:
+        return self.host.concat([self._rows(part) for part in parts], heads)
 
-    def route(self, logits: Stream, routing: Routing) -> Routes:
-        logits = self._rows(logits)
-        first = Routes(logits[: len(logits) // self.copies], routing)
-        return Routes(logits, routing, np.tile(first.chosen, (self.copies, 1)))
+    def route(self, logits: Stream, routing: Routing, *vectors: _Vector | None) -> Routes:
+        logits, (bias, scales) = self._rows(logits), (vector.values if vector else None for vector in vectors)
+        first = Routes(logits[: len(logits) // self.copies], routing, bias)
+        return Routes(logits, routing, bias, scales, np.tile(first.chosen, (self.copies, 1)))
 
     def dispatch(self, x: Stream, routes: Routes) -> Floats:
         return self.host.dispatch(self._rows(x), routes)

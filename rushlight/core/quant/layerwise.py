@@ -11,8 +11,7 @@ import numpy as np
 from rushlight.core.backends.ops import Ops, Rows, Span
 from rushlight.core.backends.state import StateLayout
 from rushlight.core.layers.inputs import Pass, SequenceInput
-from rushlight.core.layers.norm import optional
-from rushlight.core.layers.weights import Weights
+from rushlight.core.layers.weights import Inventory, Layer, Weights, optional
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.models.transformer import input_rows
 from rushlight.core.tasks.perplexity import divergence, log_softmax
@@ -33,6 +32,7 @@ class Sample:
 class Layerwise:
     def __init__(self, ops: Ops, spec: ModelSpec, sample: Sample) -> None:
         self.ops, self.spec, self.sample = ops, spec, sample
+        self._whole: Inventory | None = None
         self.length = len(sample.windows[0])
         self.bidirectional = spec.bidirectional(sample.prompt_length if spec.kind == "prefix_lm" else self.length)
 
@@ -65,8 +65,28 @@ class Layerwise:
     def layer(self, tensors: Tensors, index: int) -> Callable[[Floats], Floats]:
         """From the stream before a layer to the stream after it."""
         layer = self.spec.layers[index].build(w := Weights(self.ops, tensors).of_layer(index))
-        run, inputs = self.by_window(lambda x, *rows: layer(x, pass_of(w, rows)), w.inventory.layout), self.inputs(w)
+        layer, inputs = self.carrying(layer, w), self.inputs(w)
+        run = self.by_window(lambda x, *rows: layer(x, pass_of(w, rows)), w.inventory.layout)
         return lambda x: run(x, *inputs)
+
+    def carrying(self, layer: Layer, w: Weights) -> Layer:
+        """Where later layers read a layer's KV cache, the stream carries its keys and values along as more columns."""
+        self._whole = whole = self._whole or self.spec.inventory(w.tensors)
+        before, after = (
+            sorted({lender for reader, lender in whole.kv_lenders.items() if lender < index <= reader})
+            for index in (w.layer, w.layer + 1)
+        )
+        specs, ops = [whole.kv_caches[lender].spec for lender in before], w.ops
+        widths = [spec.heads * size for spec in specs for size in (spec.key_dim, spec.value_dim)]
+
+        def carry(x: Rows, p: Pass) -> Rows:
+            x, *kv = ops.split(x, [self.spec.hidden, *widths])
+            p.stored.update(zip(before, zip(kv[::2], kv[1::2], strict=True), strict=True))
+            if w.layer in whole.kv_lenders:
+                ops.store_kv(*p.stored[whole.kv_lenders[w.layer]], w.inventory.kv_caches[w.layer])
+            return ops.concat([layer(x, p), *(rows for lender in after for rows in p.stored[lender])])
+
+        return carry if before or after else layer
 
     def final_stream(self, tensors: Tensors) -> Floats:
         x = self.embedded(tensors)

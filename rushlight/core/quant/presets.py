@@ -13,7 +13,8 @@ from rushlight.errors import RushlightError
 
 FLOATS = (T.F32, T.F16, T.BF16)
 TABLE, HEAD = "token_embd.weight", "output.weight"
-KEPT = re.compile("_inp|conv1d")  # routers and convolutions
+PER_LAYER_TABLE = "per_layer_token_embd.weight"
+KEPT = re.compile(r"_inp|conv1d|\.conv\.|norm|indexer|hc_")  # routers, convolutions, and the like
 
 NAMES = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
@@ -63,7 +64,7 @@ def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
     return [
         name
         for name, tensor in tensors.items()
-        if name in (TABLE, HEAD)
+        if name in (TABLE, HEAD, PER_LAYER_TABLE)
         or (name.startswith("blk.") and name.endswith(".weight") and len(tensor.shape) > 1 and not KEPT.search(name))
     ]
 
@@ -76,7 +77,7 @@ def plan_for(tensors: Mapping[str, Tensor], spec: ModelSpec, preset: str, *, pur
         if not pure and wanted not in (*FLOATS, T.Q8_0):
             if name == (HEAD if HEAD in tensors else TABLE):
                 wanted = T.Q6_K
-            elif name != TABLE:
+            elif name not in (TABLE, PER_LAYER_TABLE):
                 wanted = _raised(preset, role(name).removesuffix("_exps"), int(name.split(".")[1]), spec) or wanted
         choices = wanted, SMALL_BLOCKS.get(wanted, wanted), T.F16
         plan.types[name] = next(kind for kind in choices if fits(kind, tensors[name]))

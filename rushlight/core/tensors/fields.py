@@ -96,6 +96,14 @@ class Fields:
         items = Fields({f"{key}[{i}]": item for i, item in enumerate(self.series(key, length=length))}, self.source)
         return [items.number(name) for name in items.values]
 
+    def integers(self, key: str, length: int, *, least: int = 0, most: int = MAX_INTEGER) -> list[int]:
+        items = Fields({f"{key}[{i}]": item for i, item in enumerate(self.series(key, length=length))}, self.source)
+        return [items.integer(name, least=least, most=most) for name in items.values]
+
+    def ignore(self, *keys: str) -> None:
+        """Counts as read some keys that play no part."""
+        self.asked.update(keys)
+
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, {}), f"{self.source} ({key})")
 

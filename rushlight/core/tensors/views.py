@@ -1,5 +1,7 @@
 """Tensors made from other tensors. Nothing is read or computed until rows of the result are asked for."""
 
+import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -34,18 +36,23 @@ def selected(tensor: Tensor, order: Ints) -> Tensor:
     return replace(tensor, shape=(len(order), tensor.columns), read=read)
 
 
-def row_range(tensor: Tensor, first: int, stop: int) -> Tensor:
-    """Those rows of a matrix, or of each of its experts."""
-    whole, rows = tensor.shape[-2], stop - first
+def _by_expert(start: int, stop: int, rows: int, read: Callable[[int, int, int], Bytes]) -> Bytes:
+    """Rows start..stop of a stack of matrices, from `read(matrix, start, stop)`."""
+    touched = range(start // rows, -(-stop // rows))
+    pieces = [read(i, max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def read(start: int, stop: int) -> Bytes:
-        pieces = [
-            tensor.read(i * whole + first + max(start - i * rows, 0), i * whole + first + min(stop - i * rows, rows))
-            for i in range(start // rows, -(-stop // rows))
-        ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return replace(tensor, shape=(*tensor.shape[:-2], rows, tensor.columns), read=read)
+def row_slice(tensor: Tensor, which: slice) -> Tensor:
+    """Those rows of a matrix, or of each in a stack of them."""
+    whole = tensor.shape[-2]
+    rows = range(whole)[which]
+
+    def read(expert: int, start: int, stop: int) -> Bytes:
+        return tensor.read(expert * whole + rows[start], expert * whole + rows[stop - 1] + 1)[:: rows.step]
+
+    shape = (*tensor.shape[:-2], len(rows), tensor.columns)
+    return replace(tensor, shape=shape, read=lambda start, stop: _by_expert(start, stop, len(rows), read))
 
 
 def selected_columns(matrix: Tensor, order: Ints) -> Tensor:
@@ -62,24 +69,34 @@ def _values(matrix: Tensor, start: int, stop: int) -> NDArray[np.unsignedinteger
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    """For the plain types only: blocks cannot be taken apart."""
+    """A matrix, or each in a stack of them. For the plain types only: blocks cannot be taken apart."""
+    *stack, rows, columns = matrix.shape
+
+    def read(expert: int, start: int, stop: int) -> Bytes:
+        return np.ascontiguousarray(_values(matrix, expert * rows, (expert + 1) * rows)[:, start:stop].T).view(np.uint8)
+
+    return replace(
+        matrix, shape=(*stack, columns, rows), read=lambda start, stop: _by_expert(start, stop, columns, read)
+    )
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices of one type and width, one below the other."""
+    starts = [0, *itertools.accumulate(part.rows for part in parts)]
 
     def read(start: int, stop: int) -> Bytes:
-        return np.ascontiguousarray(_values(matrix, 0, matrix.rows)[:, start:stop].T).view(np.uint8)
-
-    return replace(matrix, shape=matrix.shape[::-1], read=read)
-
-
-def stacked(parts: Sequence[Tensor]) -> Tensor:
-    """Tensors of one type and shape, along a new first axis."""
-    rows = parts[0].rows
-
-    def read(start: int, stop: int) -> Bytes:
-        touched = range(start // rows, -(-stop // rows))
-        return np.concatenate([parts[i].read(max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched])
+        touched = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+        return np.concatenate(
+            [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in touched]
+        )
 
     def release() -> None:
         for part in parts:
             part.release()
 
-    return Tensor(parts[0].type, (len(parts), *parts[0].shape), read, release)
+    return Tensor(parts[0].type, (starts[-1], parts[0].columns), read, release)
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices of one type and shape, along a new first axis."""
+    return replace(joined(parts), shape=(len(parts), *parts[0].shape))

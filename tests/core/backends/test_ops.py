@@ -7,7 +7,7 @@ import pytest
 from rushlight.core.backends import formula
 from rushlight.core.backends.native.backend import NativeOps
 from rushlight.core.backends.native.target import supported_targets
-from rushlight.core.backends.ops import Recurrence, Routing, Scoring, Span
+from rushlight.core.backends.ops import Recurrence, Routing, Scoring, Selection, Span, Sparsity
 from rushlight.core.backends.reference import ReferenceOps
 from rushlight.core.backends.state import KV, Recurrent, StateLayout
 from rushlight.core.tensors.blocks import FORMATS
@@ -125,9 +125,11 @@ def test_a_formula_of_rows_a_vector_and_a_column(native):
     assert_agree(native, build, normal(9, 75))
 
 
-def test_add_split_concat_pick_and_outputs(native):
+def test_add_split_concat_and_outputs(native):
     def build(ops):
-        return lambda x: ops.outputs(ops.concat([ops.add(*ops.split(x, [35, 35]), 7.5), ops.pick(x, 7, [9, 0, 0, 4])]))
+        return lambda x: ops.outputs(
+            ops.concat([ops.add(*ops.split(x, [35, 35]), 7.5), *ops.split_heads(x, 7, [3, 7])], 7)
+        )
 
     assert_agree(native, build, 4 * normal(9, 70), outputs=4)
 
@@ -137,18 +139,36 @@ def test_rotate(native):
     assert_agree(native, lambda ops: lambda x, cos_sin: ops.rotate(x, cos_sin, partners), normal(5, 60), normal(5, 40))
 
 
-@pytest.mark.parametrize("renormalize", [True, False])
-def test_moe(native, renormalize):
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3),
+        Routing(3, renormalize=False, groups=4, groups_used=2),
+        Routing(3, sigmoid=True, scale=2.5, groups=4, groups_used=2),
+        Routing(3, renormalize=False, sigmoid=True),
+    ],
+)
+def test_moe(native, routing):
     def build(ops):
-        matrix = ops.matrix({rows: random_tensor(TensorType.F32, 7, rows, 45) for rows in (32, 13)})
+        experts = {rows: random_tensor(TensorType.F32, 12, rows, 45) for rows in (32, 13)}
+        matrix, vectors = ops.matrix(experts, normal(12, 45)), [ops.vector(normal(12, seed=seed)) for seed in (1, 2)]
 
         def moe(x, logits):
-            routes = ops.route(logits, Routing(3, renormalize))
+            routes = ops.route(logits, routing, *vectors)
             return ops.combine(ops.linear(ops.dispatch(x, routes), matrix, routes), routes)
 
         return moe
 
-    assert_agree(native, build, normal(23, 45), normal(23, 7))
+    assert_agree(native, build, normal(23, 45), normal(23, 12))
+
+
+@pytest.mark.parametrize("outputs", [32, 21])
+def test_linear_by_head(native, outputs):
+    def build(ops):
+        matrix = ops.matrix({"": random_tensor(TensorType.Q8_0, 3, outputs, 64)})
+        return lambda x: ops.linear_by_head(x, matrix)
+
+    assert_agree(native, build, whole_bytes(11, 192))
 
 
 def in_pieces(ops, build, pieces, cache_type="f16", **span):
@@ -161,26 +181,28 @@ def in_pieces(ops, build, pieces, cache_type="f16", **span):
     return np.vstack(results)
 
 
-def attention(heads, kv, scoring):
+def attention(heads, kv, scoring, sparsity=None):
     def build(ops, layout):
-        _, cache = layout.add_kv(kv), layout.add_kv(kv)
-        widths = [heads * kv.key_dim, kv.heads * kv.key_dim, kv.heads * kv.value_dim]
+        _, cache, index = layout.add_kv(kv), layout.add_kv(kv), layout.add_kv(KV(1, 16, 16, values_in_keys=True))
+        widths = [heads * kv.key_dim, kv.heads * kv.key_dim, kv.heads * kv.value_dim, 48, 16]
 
         def attend(x):
-            q, k, v = ops.split(x, widths)
-            ops.store_kv(k, v, cache)
-            return ops.attend(q, cache, scoring)
+            q, k, v, index_q, index_k = ops.split(x, widths)
+            ops.store_kv(k, None if kv.values_in_keys else v, cache)
+            if sparsity:
+                ops.store_kv(index_k, None, index)
+            return ops.attend(q, cache, scoring, sparsity and Selection(index_q, index, sparsity))
 
         return attend, sum(widths)
 
     return build
 
 
-def convolution(channels, taps):
+def convolution(channels, taps, dilation=1):
     def build(ops, layout):
-        spec, weight = Recurrent((taps - 1) * channels, channels), ops.vector(normal(taps, channels) / 4)
+        spec, weight = Recurrent((taps - 1) * dilation * channels, channels), ops.vector(normal(taps, channels) / 4)
         _, state = layout.add_recurrent(spec), layout.add_recurrent(spec)
-        return lambda x: ops.conv1d(x, weight, state), channels
+        return lambda x: ops.conv1d(x, weight, state, dilation), channels
 
     return build
 
@@ -204,6 +226,11 @@ STATEFUL = {
     "gqa": (attention(6, KV(2, 64, 64), Scoring(0.125)), "f16"),
     "window, softcap, alibi": (attention(2, KV(1, 20, 20, 70), Scoring(0.3, 3.0, (0.5, 0.01))), "f16"),
     "q8_0, narrower values": (attention(1, KV(1, 80, 40), Scoring(0.1)), "q8_0"),
+    "sinks": (attention(4, KV(2, 16, 16, 40), Scoring(0.25, sinks=(3.0, -1.0, 0.0, 50.0))), "f16"),
+    "values in keys": (attention(5, KV(1, 72, 64, values_in_keys=True), Scoring(0.1)), "f16"),
+    "sparse": (attention(4, KV(2, 16, 16), Scoring(0.25), Sparsity(4, 9)), "f16"),
+    "dilated convolution": (convolution(45, 4, 3), "f16"),
+    "mamba": (delta_rule(Recurrence(2, 4, 16, 24, "grouped", delta_rule=False)), "f16"),
     "convolution": (convolution(1024, 4), "f16"),
     "odd convolution": (convolution(45, 3), "f16"),
     "delta rule": (delta_rule(Recurrence(2, 4, 32, 128, "tiled")), "f16"),
@@ -220,7 +247,8 @@ def test_a_layer_with_a_state_is_right_and_the_same_in_any_pieces(native, build,
 
 @pytest.mark.parametrize("window", [0, 33])
 def test_attention_in_both_directions(native, window):
-    build, runs = attention(6, KV(2, 64, 64, window), Scoring(0.125)), [range(3, 8), range(20, 269)]
+    scoring = Scoring(0.125, distance_bias=() if window else tuple(map(tuple, normal(6, 21).tolist())))
+    build, runs = attention(6, KV(2, 64, 64, window), scoring), [range(3, 8), range(20, 269)]
     got, want = (in_pieces(ops, build, [270, 270], bidirectional=runs) for ops in (native, ReferenceOps()))
     np.testing.assert_allclose(got, want, atol=5e-6)
 

@@ -24,6 +24,7 @@ from tests.checkpoints import (
 )
 
 CASES = sorted(path.parent.name for path in FAMILIES.glob("*/config.json"))
+CONVERTED = [case for case in CASES if (FAMILIES / case / "model.gguf").exists()]  # llama.cpp lacks the others
 REAL = json.loads((FAMILIES / "real" / "expected.json").read_text())
 
 # llama.cpp's converter does not record these models' windows, so its files are right only for this many positions.
@@ -35,14 +36,16 @@ def test_folder_matches_transformers(case, backend):
     assert_matches(answers(FAMILIES / case, backend, context=len(IDS)), case)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "llama-dynamic"])  # nor does it record this scaling
+@pytest.mark.parametrize(
+    "case", [case for case in CONVERTED if case != "llama-dynamic"]
+)  # nor does it record this scaling
 def test_gguf_from_llama_cpp_matches_transformers(case, backend, caplog):
     ids = IDS[: WINDOWS_LOST.get(case)]
     assert_matches(answers(FAMILIES / case / "model.gguf", backend, ids, context=len(IDS)), case)
     assert not caplog.records
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CONVERTED)
 def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
     ours, theirs = open_checkpoint(FAMILIES / case), open_checkpoint(FAMILIES / case / "model.gguf")
     drafting = f"blk.{len(configure(ours).layers)}."  # the converter keeps a block for multi-token prediction
@@ -116,7 +119,7 @@ def test_the_text_model_of_a_multimodal_gemma(tmp_path):
     [
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: baichuan, bert, .*llama"),
         ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
-        ("llama", {"hidden_act": "relu2"}, "activation 'relu2'"),
+        ("llama", {"hidden_act": "mish"}, "activation 'mish'"),
         ("llama", {"rope_parameters": {"rope_type": "novel"}}, "RoPE scaling 'novel'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
         ("llama", {"num_hidden_layers": 1}, "'blk.1.* has no place in a llama model of 1 layers"),
@@ -124,7 +127,7 @@ def test_the_text_model_of_a_multimodal_gemma(tmp_path):
         ("llama", {"num_key_value_heads": 3}, "cannot share"),
         ("llama", {"hidden_size": "32"}, "hidden_size must be a whole number"),
         ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("chatglm", {"rmsnorm": False}, "rmsnorm"),

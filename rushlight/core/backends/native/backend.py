@@ -10,7 +10,7 @@ import numpy as np
 from rushlight.core.backends.formula import Formula, traced
 from rushlight.core.backends.native.compiler import Kernel, Source, compiler_for
 from rushlight.core.backends.native.kernels import attention as attention_kernels
-from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows
+from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows, sparse
 from rushlight.core.backends.native.layout import InputFormat
 from rushlight.core.backends.native.matrices import Matrix, MatrixLoader
 from rushlight.core.backends.native.memory import allocate
@@ -19,7 +19,7 @@ from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
 from rushlight.core.backends.native.recording import Argument, Extent, Rows
 from rushlight.core.backends.native.sampler import Sampler
 from rushlight.core.backends.native.target import choose_target
-from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring
+from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Selection
 from rushlight.core.backends.paged import PagedState
 from rushlight.core.backends.state import MOST_DRAFTS, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.sampling import Candidates, Stage
@@ -100,6 +100,21 @@ class NativeOps:
         self.batch.row_work += matrix.inputs * matrix.outputs
         return out
 
+    def linear_by_head(self, x: Rows, matrix: Matrix) -> Rows:
+        (part,), groups = matrix.parts, x.extent.words[1:]
+        (heads, panels, blocks, _), form = part.data.shape, part.layout.inputs
+        _require(x.width == heads * matrix.inputs, "linear_by_head")
+        encoded = Rows.new(x.extent, heads * -(-matrix.inputs // form.run) * form.run_words)
+        self._by_row(matmul.encode_heads, x.extent, x, encoded, heads, columns=matrix.inputs, form=form)
+        padded = panels * part.layout.panel
+        out, kernel = (
+            Rows.new(x.extent, heads * padded),
+            self.compiler.kernel(matmul.matmul_by_head, layout=part.layout),
+        )
+        arguments = groups[1:], part.data, part.bias, heads * panels, blocks, encoded, out, heads
+        self.batch.step(f"matmul by head {part.layout.type.name}", groups, heads * panels, kernel, *arguments)
+        return out if padded == matrix.outputs else self._from_heads(out, heads, 0, matrix.outputs)
+
     def add(self, x: Rows, y: Rows, scale: float = 1.0) -> Rows:
         _require((x.extent, x.width) == (y.extent, y.width), "add")
         out = Rows.new(x.extent, x.width)
@@ -120,18 +135,22 @@ class NativeOps:
         self._by_row(rows.elementwise, extent, *tables, out, term=traced(formula, len(operands)), widths=widths)  # type: ignore[arg-type]
         return out
 
-    def concat(self, parts: Sequence[Rows]) -> Rows:
-        _require(all(part.extent is parts[0].extent for part in parts), "concat")
-        widths = [part.width for part in parts]
-        out = Rows.new(parts[0].extent, sum(widths))
-        for part, target in zip(parts, self.split(out, widths), strict=True):
-            self._by_row(rows.pick, out.extent, part, np.zeros(1, np.int64), 1, target, run=part.width)
+    def split_heads(self, x: Rows, heads: int, widths: Sequence[int]) -> list[Rows]:
+        _require(heads * sum(widths) == x.width, "split_heads")
+        return [self._from_heads(x, heads, sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+    def _from_heads(self, x: Rows, heads: int, first: int, width: int) -> Rows:
+        out, source = Rows.new(x.extent, heads * width), replace(x, offset=x.offset + first)
+        self._by_row(rows.copy_heads, x.extent, source, out, heads, x.width // heads, width, width=width)
         return out
 
-    def pick(self, x: Rows, run: int, numbers: Sequence[int]) -> Rows:
-        _require(all(0 <= number < x.width // run for number in numbers), "pick")
-        out = Rows.new(x.extent, run * len(numbers))
-        self._by_row(rows.pick, x.extent, x, np.array(numbers, np.int64), len(numbers), out, run=run)
+    def concat(self, parts: Sequence[Rows], heads: int = 1) -> Rows:
+        _require(all(part.extent is parts[0].extent and part.width % heads == 0 for part in parts), "concat")
+        out, first = Rows.new(parts[0].extent, sum(part.width for part in parts)), 0
+        for part in parts:
+            target, width = replace(out, offset=first), part.width // heads
+            self._by_row(rows.copy_heads, out.extent, part, target, heads, width, out.width // heads, width=width)
+            first += width
         return out
 
     def norm(self, x: Rows, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Rows:
@@ -154,35 +173,62 @@ class NativeOps:
         _require(all(x.extent is self.batch.tokens for x in operands), "a layer with a state")
         self.batch.layout = layout
 
-    def store_kv(self, k: Rows, v: Rows, cache: KVRef) -> None:
-        self._use(cache.layout, k, v)
-        spec, plan = cache.spec, self.batch.attention_plan(cache.spec.window)
-        _require((k.width, v.width) == (spec.heads * spec.key_dim, spec.heads * spec.value_dim), "store_kv")
-        heads = attention_kernels.Heads(spec.heads, spec.heads, spec.key_dim, spec.value_dim, cache.layout.cache_type)
-        self._by_row(attention_kernels.store, k.extent, plan.header, k, v, cache.offset, heads=heads)
-
-    def attend(self, q: Rows, cache: KVRef, scoring: Scoring) -> Rows:
-        self._use(cache.layout, q)
-        spec, plan, slopes = cache.spec, self.batch.attention_plan(cache.spec.window), scoring.alibi_slopes
-        count = q.width // spec.key_dim
-        _require(q.width % (spec.heads * spec.key_dim) == 0 and len(slopes) in (0, count), "attend")
-        heads = attention_kernels.Heads(count, spec.heads, spec.key_dim, spec.value_dim, cache.layout.cache_type)
-        plan.partial_bytes = max(plan.partial_bytes, 4 * heads.partial_floats)
-        kernel = self.compiler.kernel(
-            attention_kernels.attend, heads=heads, softcap=float(scoring.softcap), alibi=bool(slopes)
+    def _heads(self, width: int, cache: KVRef) -> attention_kernels.Heads:
+        """For queries of this width."""
+        _require(width % (cache.spec.heads * cache.spec.key_dim) == 0, "attention")
+        return attention_kernels.Heads(
+            width // cache.spec.key_dim, replace(cache.spec, window=0), cache.layout.cache_type
         )
+
+    def store_kv(self, k: Rows, v: Rows | None, cache: KVRef) -> None:
+        self._use(cache.layout, k, v or k)
+        spec, plan = cache.spec, self.batch.attention_plan(cache.spec.window)
+        widths = spec.heads * spec.key_dim, None if spec.values_in_keys else spec.heads * spec.value_dim
+        _require((k.width, v and v.width) == widths and (v is not None or spec.value_dim <= spec.key_dim), "store_kv")
+        heads = self._heads(k.width, cache)
+        self._by_row(attention_kernels.store, k.extent, plan.header, k, v or k, cache.offset, heads=heads)
+
+    def attend(self, q: Rows, cache: KVRef, scoring: Scoring, selection: Selection | None = None) -> Rows:
+        self._use(cache.layout, q)
+        spec, plan, heads = cache.spec, self.batch.attention_plan(cache.spec.window), self._heads(q.width, cache)
+        by_head = scoring.alibi_slopes, scoring.sinks, scoring.distance_bias
+        _require(all(len(each) in (0, heads.count) for each in by_head), "attend")
+        slopes, sinks, biases = (np.array(each, np.float32) for each in by_head)
+        if biases.size:
+            biases = np.pad(biases, [(0, 0), (attention_kernels.BIAS_MARGIN,) * 2], mode="edge")
+        if selection:
+            self._select(selection, cache)
+        plan.partial_bytes = max(plan.partial_bytes, 4 * heads.partial_floats)
+        settings = {"alibi": bool(slopes.size), "bias_count": biases.shape[-1], "sparse": selection is not None}
+        kernel = self.compiler.kernel(attention_kernels.attend, heads=heads, softcap=float(scoring.softcap), **settings)
         window = min(spec.window or NO_WINDOW, NO_WINDOW)
-        arguments = plan.header, q, cache.offset, window, float(scoring.scale), np.array(slopes, np.float32)
+        arguments = plan.header, q, cache.offset, window, float(scoring.scale), slopes, biases
         self.batch.step("attention", plan.header, spec.heads, kernel, *arguments)
-        out = Rows.new(q.extent, count * spec.value_dim)
-        self._by_row(attention_kernels.finish, q.extent, plan.header, out, heads=heads)
+        out = Rows.new(q.extent, heads.count * spec.value_dim)
+        self._by_row(
+            attention_kernels.finish, q.extent, plan.header, out, sinks, heads=heads, has_sinks=bool(sinks.size)
+        )
         return out
 
-    def conv1d(self, x: Rows, weight: Floats, state: RecurrentRef) -> Rows:
+    def _select(self, selection: Selection, cache: KVRef) -> None:
+        """A step of its own, since a row reads the keys that the rows before it have stored."""
+        q, keys, plan = selection.queries, selection.keys, self.batch.attention_plan(0)
+        self._use(keys.layout, q)
+        _require(keys.spec.heads == 1 and keys.spec.window == cache.spec.window == 0, "sparse attention")
+        kernel = self.compiler.kernel(
+            sparse.select_blocks, heads=self._heads(q.width, keys), sparsity=selection.sparsity
+        )
+        self.batch.step("select blocks", q.extent.words, 1, kernel, plan.header, q, keys.offset)
+        plan.sparse = True
+
+    def conv1d(self, x: Rows, weight: Floats, state: RecurrentRef, dilation: int = 1) -> Rows:
         self._use(state.layout, x)
         taps, channels = weight.shape
-        _require(x.width == channels and state.spec == Recurrent((taps - 1) * channels, channels), "conv1d")
-        out, kernel = Rows.new(x.extent, channels), self.compiler.kernel(recurrent.conv1d, channels=channels, taps=taps)
+        _require(x.width == channels and state.spec == Recurrent((taps - 1) * dilation * channels, channels), "conv1d")
+        out, kernel = (
+            Rows.new(x.extent, channels),
+            self.compiler.kernel(recurrent.conv1d, channels=channels, taps=taps, dilation=dilation),
+        )
         self._recur("conv1d", channels // recurrent.conv_columns(channels), kernel, state, x, out, weight)
         return out
 
@@ -200,13 +246,14 @@ class NativeOps:
         plan = self.batch.recurrent_plan.header
         self.batch.step(label, plan, items, kernel, plan, *arguments, state.offset, MOST_DRAFTS * state.input_offset)
 
-    def route(self, logits: Rows, routing: Routing) -> Routes:
-        _require(1 <= routing.used <= logits.width, "route")
-        routes, extent = self.batch.routes(logits.extent, logits.width, routing.used), logits.extent
-        sizes = {"experts": logits.width, "used": routing.used}
-        self._by_row(
-            experts.choose, extent, logits, routes.chosen, routes.weights, renormalize=routing.renormalize, **sizes
-        )
+    def route(self, logits: Rows, routing: Routing, bias: Floats | None = None, scales: Floats | None = None) -> Routes:
+        count, extent = logits.width, logits.extent
+        bias = np.zeros(count, np.float32) if bias is None else bias
+        scales = np.ones(count, np.float32) if scales is None else scales
+        _require(1 <= routing.used <= count == len(bias) == len(scales) and count % routing.groups == 0, "route")
+        routes, sizes = self.batch.routes(extent, count, routing.used), {"experts": count, "used": routing.used}
+        choice = logits, bias, scales, routes.chosen, routes.weights
+        self._by_row(experts.choose, extent, *choice, experts=count, routing=routing)
         arguments = extent.words, routes.chosen, routes.extent.words, routes.places, routes.sources
         kernel = self.compiler.kernel(experts.sort_pairs, **sizes)
         self.batch.step("sort_pairs", np.ones(1, np.int64), 1, kernel, *arguments)

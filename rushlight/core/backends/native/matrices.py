@@ -22,7 +22,7 @@ class Part:
     layout: Layout
     first_output: int
     data: Bytes  # [experts, panels, blocks, bytes of a block]
-    bias: Floats  # padded to whole panels
+    bias: Floats  # [experts, outputs padded to whole panels]
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,9 @@ class MatrixLoader:
                     self._repack(tensor, stored, layout, data[expert, (before + start) // layout.panel :])
                     tensor.release()
             before += rows
-        own_bias = np.zeros(round_up(outputs, layout.panel), np.float32)
+        own_bias = np.zeros((experts, round_up(outputs, layout.panel)), np.float32)
         if bias is not None:
-            own_bias[:outputs] = bias[first_output : first_output + outputs]
+            own_bias[:, :outputs] = bias[..., first_output : first_output + outputs]
         return Part(layout, first_output, data, own_bias)
 
     def _repack(self, tensor: Tensor, stored: Bytes, layout: Layout, panels: Bytes) -> None:

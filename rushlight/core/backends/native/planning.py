@@ -20,10 +20,11 @@ class AttentionPlan:
 
     def __init__(self, window: int, threads: int) -> None:
         self.window, self.threads = window, threads
-        self.header = np.zeros(4, np.int64)
+        self.header = np.zeros(6, np.int64)
         self.partial_bytes = 0  # the most that the program's attention needs for a row
         self.partials = allocate(0)
         self.partials_at = 0
+        self.sparse, self.masks = False, allocate(0)
 
     def write(self, spans: Sequence[Span]) -> None:
         """The words are in the order that `kernels.attention` names them."""
@@ -50,8 +51,16 @@ class AttentionPlan:
             self.partials_at = address(self.partials)
         self.tables = array("q", rows + tasks)
         rows_at = address(self.tables)
-        header = len(tasks) // TASK_WORDS, rows_at, rows_at + 8 * len(rows), self.partials_at
-        struct.pack_into("4q", self.header.data, 0, *header)
+        masks = self._masks(spans) if self.sparse else (0, 0)
+        header = len(tasks) // TASK_WORDS, rows_at, rows_at + 8 * len(rows), self.partials_at, *masks
+        struct.pack_into("6q", self.header.data, 0, *header)
+
+    def _masks(self, spans: Sequence[Span]) -> tuple[int, int]:
+        """Room for a float for each row and slot: its address, and the floats of a row."""
+        floats = (max(span.state.first_slot + span.count for span in spans) // PAGE_SLOTS + 2) * PAGE_SLOTS
+        if len(self.masks) < (size := 4 * floats * sum(span.count for span in spans)):
+            self.masks = allocate(2 * size)
+        return address(self.masks), floats
 
     def _first_page(self, slot: int) -> int:
         return max(0, slot - self.window + 1) // PAGE_SLOTS if self.window else 0

@@ -7,9 +7,11 @@ slow, asleep or off its core therefore holds up no more than the items that it h
 """
 
 import atexit
+import queue
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -116,7 +118,6 @@ class Pool:
         self.work = compiler.kernel(work)
         self.board = allocate(8 * (LANES + threads * SPACING)).view(np.int64)
         self.board_at = address(self.board)
-        self.closing = False
         self._start()
         atexit.register(self.close)
         after_fork(self, Pool._start)
@@ -125,10 +126,11 @@ class Pool:
         """A forked child has none of its parent's threads, and one of them may have been in the middle of a step."""
         self.board[:] = 0
         self.lock = threading.Lock()
-        self.awake = threading.Event()
+        # Not an Event, which is written in Python, and stays locked if Ctrl-C comes at the wrong instant.
+        self.running, self.bells = False, [queue.SimpleQueue[bool]() for _ in range(1, self.threads)]
         self.workers = [
-            threading.Thread(target=self._serve, args=(own,), name=f"rushlight-{own}", daemon=True)
-            for own in range(1, self.threads)
+            threading.Thread(target=self._serve, args=(own, bell), name=f"rushlight-{own}", daemon=True)
+            for own, bell in enumerate(self.bells, start=1)
         ]
         for worker in self.workers:
             worker.start()
@@ -140,7 +142,11 @@ class Pool:
         """
         with self.lock:
             try:
-                self.awake.set()
+                self._finish()
+                self.running = True
+                for bell in self.bells:
+                    if bell.empty():
+                        bell.put(True)
                 times = [time.perf_counter_ns()]
                 for index in range(1, len(stops)):
                     self.work(0, self.board_at, self.threads, stops[index - 1], stops[index])
@@ -148,8 +154,10 @@ class Pool:
                     times.append(time.perf_counter_ns())
                 return times
             finally:
-                self._finish()  # the caller may free the steps' memory next, so nothing can be left in hand
-                self.awake.clear()
+                self.running = False
+                while self.board[OPEN] & (1 << ITEM_BITS) - 1:  # the caller may free the steps' memory next
+                    with suppress(KeyboardInterrupt):  # a second one
+                        self._finish()
 
     def run_items(self, kernel: Kernel, items: int, *arguments: object) -> None:
         """Runs one kernel for each of `items`."""
@@ -162,15 +170,16 @@ class Pool:
             time.sleep(0)  # the thread that it waits for may need this core
             self.work(0, self.board_at, self.threads, 0, 0)
 
-    def _serve(self, own: int) -> None:
-        while self.awake.wait() and not self.closing:
-            self.work(own, self.board_at, self.threads, 0, 0)
-            time.sleep(0)
+    def _serve(self, own: int, bell: queue.SimpleQueue[bool]) -> None:
+        while bell.get():
+            while self.running:
+                self.work(own, self.board_at, self.threads, 0, 0)
+                time.sleep(0)
 
     def close(self) -> None:
-        self.closing = True
-        self.awake.set()
-        for worker in self.workers:
+        self.running = False
+        for worker, bell in zip(self.workers, self.bells, strict=True):
+            bell.put(False)
             worker.join(timeout=1)
 
 

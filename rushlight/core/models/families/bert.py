@@ -7,7 +7,9 @@ import numpy as np
 from gguf import PoolingType
 
 from rushlight.core.layers.ends import Embedding
+from rushlight.core.layers.mlp import Activation
 from rushlight.core.layers.residual import Block, PostNorm
+from rushlight.core.layers.rope import Rope
 from rushlight.core.layers.weights import LayerSpec
 from rushlight.core.models.family import Family
 from rushlight.core.models.header import Header
@@ -21,7 +23,7 @@ class Bert(Family):
     architecture = "bert"
     model_types: tuple[str, ...] = ("bert",)
     kind = "encoder"
-    activation = "gelu"
+    activation: Activation = "gelu"
     gated = False
     layer_norm = True
     defaults = {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2}
@@ -56,13 +58,17 @@ class Bert(Family):
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
         """Only a cross-encoder keeps its head, which is tanh(cls(first token)) and then cls.output."""
         metadata["tokenizer.ggml.token_type_count"] = config.integer("type_vocab_size", 2, least=0)
-        if metadata.get("bert.pooling_type") == PoolingType.RANK:  # an adapter's tensors, for a cross-encoder
+        if (
+            metadata.get(f"{self.architecture}.pooling_type") == PoolingType.RANK
+        ):  # an adapter's tensors, for a cross-encoder
             return tensors
         if not {"cls.weight", "cls.output.weight"} <= tensors.keys() or "ForToken" in str(config.get("architectures")):
             return {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
         labels, count = config.section("id2label"), tensors["cls.output.weight"].rows
-        metadata["bert.pooling_type"] = int(PoolingType.RANK)
-        metadata["bert.classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(count)]
+        metadata[f"{self.architecture}.pooling_type"] = int(PoolingType.RANK)
+        metadata[f"{self.architecture}.classifier.output_labels"] = [
+            labels.text(str(i), f"LABEL_{i}") for i in range(count)
+        ]
         return tensors
 
     def embedding(self, h: Header) -> Embedding:
@@ -71,21 +77,21 @@ class Bert(Family):
 
     def layer(self, h: Header, index: int) -> LayerSpec:
         return Block(
-            PostNorm(self.attention(h, index), self.norm(h, "attn_output_norm")),
+            PostNorm(self.mixer(h, index), self.norm(h, "attn_output_norm")),
             PostNorm(self.feed_forward(h, index), self.norm(h, "layer_output_norm")),
         )
 
     def final_norm(self, h: Header) -> None:
         return None
 
-    def rope(self, h: Header, index: int) -> None:
+    def rope(self, h: Header, index: int) -> Rope | None:
         return None
 
 
 class Roberta(Bert):
     """Its positions count from after the padding id. GGUF drops the rows before that, which leaves a BERT."""
 
-    model_types = ("xlm-roberta", "roberta", "camembert")
+    model_types: tuple[str, ...] = ("xlm-roberta", "roberta", "camembert")
     ignored = rf"{Bert.ignored}|pooler\..*"
     names = {**Bert.names, "classifier.dense": "cls", "classifier.out_proj": "cls.output"}
 
@@ -95,5 +101,5 @@ class Roberta(Bert):
             if len(table.shape) != 2 or skipped >= table.rows:
                 raise RushlightError(f"the model has no positions after its padding id, {skipped - 1}")
             tensors = tensors | {"position_embd.weight": views.selected(table, np.arange(skipped, table.rows))}
-            metadata["bert.context_length"] -= skipped
+            metadata[f"{self.architecture}.context_length"] -= skipped
         return super().adjust(tensors, config, metadata)

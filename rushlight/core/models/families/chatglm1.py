@@ -12,7 +12,7 @@ from rushlight.core.layers.inputs import Pass, SequenceInput
 from rushlight.core.layers.norm import Norm
 from rushlight.core.layers.residual import Block
 from rushlight.core.layers.rope import Rope
-from rushlight.core.layers.weights import Layer, LayerSpec, Weights
+from rushlight.core.layers.weights import Layer, LayerSpec, RowSpec, Weights
 from rushlight.core.models.family import Family, RowOrders, head_rows, with_defaults
 from rushlight.core.models.header import Header
 from rushlight.core.models.prefix import PREFIX_NAMES, with_prefix_computed
@@ -86,7 +86,7 @@ class ChatGLM1(Family):
             ScaledResidual(self.norm(h, "ffn_norm"), self.feed_forward(h, index)),
         )
 
-    def final_norm(self, h: Header) -> Norm | None:
+    def final_norm(self, h: Header) -> RowSpec | None:
         h.require("output_norm.bias")  # the last record of a .bin, which may have been cut just before it
         return super().final_norm(h)
 

@@ -1,14 +1,12 @@
-"""Gemma 2, and the text model of Gemma 3: four norms a block, and sliding windows in most layers."""
+"""Gemma 2, the text model of Gemma 3, and EmbeddingGemma: four norms a block, and sliding windows in most layers."""
 
 from dataclasses import replace
 from typing import Any
 
 from rushlight.core.backends.ops import Scoring
 from rushlight.core.layers.ends import Embedding
-from rushlight.core.layers.rope import Rope
 from rushlight.core.models.family import Family, window_metadata, with_norms_from_one
 from rushlight.core.models.header import MAX_LAYERS, Header
-from rushlight.core.models.rope_scaling import plain_rope
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Tensor
 
@@ -60,28 +58,28 @@ class Gemma2(Family):
 
 
 class Gemma3(Gemma2):
-    """Its windowed layers have a RoPE of their own, which is never stretched."""
-
     architecture = "gemma3"
     model_types = ("gemma3", "gemma3_text")
     window_period = 6
     layers_of_27b = 62
-    header_defaults = {}
-    qk_norm = True
-    defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6}
+    header_defaults = {"rope.freq_base_swa": 1e4}
+    qk_norm = window_rope = True
+    defaults = {**SHARED_DEFAULTS, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
     assumed = {"attn_logit_softcapping": None}
     ignored = r"(vision_tower|multi_modal_projector)\..*"
 
-    def metadata(self, config: Fields) -> dict[str, Any]:
-        local = config.section("rope_parameters").section("sliding_attention")
-        local.assume({"rope_type": "default"})
-        return {
-            "rope.freq_base_swa": local.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
-            "attention.sliding_window_pattern": config.integer("sliding_window_pattern", 6, most=MAX_LAYERS),
-            **super().metadata(config),
-        }
+    def accepts(self, config: Fields) -> bool:
+        return super().accepts(config) and bool(config.get("use_bidirectional_attention")) == (self.kind == "encoder")
 
-    def rope(self, h: Header, index: int) -> Rope | None:
-        local = plain_rope(h.head_dim, h.number("rope.freq_base_swa", 1e4, least=2), h.head_dim)
-        stretched = super().rope(h, index)
-        return local if self.window(h, index) else stretched
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        period = config.integer("sliding_window_pattern", 6, most=MAX_LAYERS)
+        return {"attention.sliding_window_pattern": period} | super().metadata(config)
+
+
+class EmbeddingGemma(Gemma3):
+    architecture = "gemma-embedding"
+    kind = "encoder"
+    assumed = {**Gemma3.assumed, "use_bidirectional_attention": True, "is_causal": False}
+
+    def metadata(self, config: Fields) -> dict[str, Any]:
+        return super().metadata(config) | {"attention.causal": False}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rushlight.core.layers.rope import Rope
+from rushlight.core.models.experts import expert_metadata
 from rushlight.core.models.family import Family, RowOrders, head_rows, paired, window_metadata
 from rushlight.core.models.header import Header
 from rushlight.core.tensors.fields import Fields
@@ -10,7 +11,7 @@ from rushlight.core.tensors.fields import Fields
 
 class Llama(Family):
     architecture = "llama"
-    model_types = ("llama",)
+    model_types: tuple[str, ...] = ("llama",)
     adjacent_pairs = True
     defaults = {"max_position_embeddings": 2048}
     assumed = {"rope_interleaved": False}
@@ -31,6 +32,7 @@ class Mistral(Llama):
 class Mixtral(Mistral):
     model_types = ("mixtral",)
     defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    defaults |= {"num_local_experts": 8, "num_experts_per_tok": 2}
     block_names = {
         **Family.block_names,
         "block_sparse_moe.gate": "ffn_gate_inp",
@@ -40,10 +42,7 @@ class Mixtral(Mistral):
     }
 
     def metadata(self, config: Fields) -> dict[str, Any]:
-        return super().metadata(config) | {
-            "expert_count": config.integer("num_local_experts", 8),
-            "expert_used_count": config.integer("num_experts_per_tok", 2),
-        }
+        return super().metadata(config) | expert_metadata(config)
 
 
 class SmolLM3(Llama):

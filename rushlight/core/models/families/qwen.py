@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rushlight.core.models.family import Family, window_metadata
+from rushlight.core.models.experts import expert_metadata
+from rushlight.core.models.family import EXPERT_NAMES, Family, window_metadata
 from rushlight.core.tensors.fields import Fields
 
 
@@ -32,25 +33,12 @@ class Qwen3(Qwen2):
 class Qwen3Moe(Qwen3):
     architecture = "qwen3moe"
     model_types: tuple[str, ...] = ("qwen3_moe",)
-    aliases = {"num_local_experts": "num_experts"}
-    defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 4, "norm_topk_prob": False}
     assumed = {"decoder_sparse_step": 1, "mlp_only_layers": []}
-    block_names = {
-        **Family.block_names,
-        "mlp.gate": "ffn_gate_inp",
-        "mlp.experts.gate_proj": "ffn_gate_exps",
-        "mlp.experts.up_proj": "ffn_up_exps",
-        "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-        "mlp.experts.down_proj": "ffn_down_exps",
-    }
+    block_names = {**Family.block_names, **EXPERT_NAMES}
 
     def metadata(self, config: Fields) -> dict[str, Any]:
-        return super().metadata(config) | {
-            "expert_count": config.integer("num_experts"),
-            "expert_used_count": config.integer("num_experts_per_tok"),
-            "expert_feed_forward_length": config.integer("moe_intermediate_size"),
-            "expert_weights_norm": config.flag("norm_topk_prob", False),
-        }
+        return super().metadata(config) | expert_metadata(config)
 
     def full_layers(self, config: Fields) -> int:
         return 0

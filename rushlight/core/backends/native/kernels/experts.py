@@ -1,34 +1,67 @@
 """MoE. Each (row, chosen expert) is a pair; sorted by expert, they read each matrix once."""
 
-from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, maximum
+from rushlight.core.backends.native.arithmetic import LOG2_E, exp2, maximum, minimum, sigmoid
 from rushlight.core.backends.native.compiler import FloatsAt, Table, WordsAt
 from rushlight.core.backends.native.instructions import fma
 from rushlight.core.backends.native.kernels.rows import LANES
-from rushlight.core.backends.native.vector import F32, I64, Value, Variable, loop, runs, scratch, when, where
+from rushlight.core.backends.native.vector import F32, I64, Pointer, Value, Variable, loop, runs, scratch, when, where
+from rushlight.core.backends.ops import Routing
+
+NEVER = float("-inf")
 
 
 def choose(
-    row: Value, scores: Table, chosen: WordsAt, weights: FloatsAt, *, experts: int, used: int, renormalize: bool
+    row: Value,
+    logits: Table,
+    bias: FloatsAt,
+    scales: FloatsAt,
+    chosen: WordsAt,
+    weights: FloatsAt,
+    *,
+    experts: int,
+    routing: Routing,
 ) -> None:
     """A row's best experts, and each one's routing weight."""
-    left, highest = scratch(F32, experts), Variable(scores[row][0])
+    merits, highest, used = scratch(F32, experts), Variable(logits[row][0]), routing.used
     for expert in loop(0, experts):
-        left[expert] = scores[row][expert]
-        highest.value = maximum(highest.value, left[expert])
+        merits[expert] = (sigmoid(logits[row][expert]) if routing.sigmoid else logits[row][expert]) + bias[expert]
+        highest.value = maximum(highest.value, logits[row][expert])
+    if routing.groups_used < routing.groups:
+        _keep_best_groups(merits, experts // routing.groups, routing)
     for pair in loop(row * used, (row + 1) * used):
-        best = Variable(0)
-        for expert in loop(1, experts):
-            best.value = where(left[expert] > left[best.value], expert, best.value)
-        chosen[pair], left[best.value] = best.value, float("-inf")
+        chosen[pair] = _take_best(merits, experts)
 
-    def weight(expert: Value) -> Value:
-        return exp2((scores[row][expert] - highest.value) * LOG2_E)
+    def score(expert: Value) -> Value:
+        logit = logits[row][expert]
+        return sigmoid(logit) if routing.sigmoid else exp2((logit - highest.value) * LOG2_E)
 
-    mass = Variable(F32(0))
-    for index in loop(0, used if renormalize else experts):
-        mass.value += weight(chosen[row * used + index] if renormalize else index)
+    mass = Variable(F32(1e-20 if routing.renormalize else 1) if routing.sigmoid else F32(0))
+    for index in loop(0, used if routing.renormalize else 0 if routing.sigmoid else experts):
+        mass.value += score(chosen[row * used + index] if routing.renormalize else index)
     for pair in loop(row * used, (row + 1) * used):
-        weights[pair] = weight(chosen[pair]) / mass.value
+        weights[pair] = score(chosen[pair]) / mass.value * (scales[chosen[pair]] * routing.scale)
+
+
+def _take_best(merits: Pointer, count: int) -> Value:
+    best = Variable(0)
+    for index in loop(1, count):
+        best.value = where(merits[index] > merits[best.value], index, best.value)
+    merits[best.value] = NEVER
+    return best.value
+
+
+def _keep_best_groups(merits: Pointer, size: int, routing: Routing) -> None:
+    totals = scratch(F32, routing.groups)
+    for group in loop(0, routing.groups):
+        first, second = Variable(F32(NEVER)), Variable(F32(NEVER))
+        for expert in loop(group * size, (group + 1) * size):
+            second.value = maximum(second.value, minimum(first.value, merits[expert]))
+            first.value = maximum(first.value, merits[expert])
+        totals[group] = first.value + second.value if routing.sigmoid and size > 1 else first.value
+    for _ in loop(0, routing.groups_used):
+        _take_best(totals, routing.groups)
+    for expert in loop(0, routing.groups * size):
+        merits[expert] = where(totals[expert // size].equals(NEVER), merits[expert], NEVER)
 
 
 def sort_pairs(

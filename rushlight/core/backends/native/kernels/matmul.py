@@ -34,9 +34,18 @@ TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of 
 
 def encode_inputs(row: Value, x: Table, out: Table, *, columns: int, form: InputFormat) -> None:
     """One row of floats in the form that a layout multiplies by, padded with zeros to whole runs."""
+    _encode(x[row], out[row], columns, form)
+
+
+def encode_heads(row: Value, x: Table, out: Table, heads: Value, *, columns: int, form: InputFormat) -> None:
+    for head in loop(0, heads):
+        _encode(x[row] + head * columns, out[row] + head * (-(-columns // form.run) * form.run_words), columns, form)
+
+
+def _encode(x: Pointer, out: Pointer, columns: int, form: InputFormat) -> None:
     for start, count in runs(columns, form.run):
-        values = x[row][start, count].padded(form.run)
-        run = out[row] + start // form.run * form.run_words
+        values = x[start, count].padded(form.run)
+        run = out + start // form.run * form.run_words
         if form.word == "floats":
             run[0, form.run] = values
             continue
@@ -75,11 +84,43 @@ def matmul(
     layout: Layout,
 ) -> None:
     group, panel = groups + item // panels * 3, item % panels
-    first_block = weights + (group[0] * panels + panel) * blocks * layout.block_bytes
+    _multiply(group, group[0] * panels + panel, panel, weights, bias, blocks, x, out, layout)
+
+
+def matmul_by_head(
+    item: Value,
+    groups: WordsAt,
+    weights: BytesAt,
+    bias: FloatsAt,
+    panels: Value,  # of all the heads, whose outputs are each padded to whole ones
+    blocks: Value,
+    x: Table,
+    out: Table,
+    heads: Value,
+    *,
+    layout: Layout,
+) -> None:
+    panel, head_bytes = item % panels, blocks * (layout.block // layout.inputs.run * layout.inputs.run_words * 4)
+    own = Table(x.start + panel // (panels // heads) * head_bytes, x.stride)
+    _multiply(groups + item // panels * 3, panel, panel, weights, bias, blocks, own, out, layout)
+
+
+def _multiply(
+    group: Pointer,
+    stored: Value,  # the panel's number among those of all the experts
+    panel: Value,
+    weights: Pointer,
+    bias: Pointer,
+    blocks: Value,
+    x: Table,
+    out: Table,
+    layout: Layout,
+) -> None:
+    first_block = weights + stored * blocks * layout.block_bytes
     token, stop = Variable(group[1]), group[2]
     for tile in TILES[target().registers]:
         with repeat_while(lambda: token.value + tile <= stop):
-            sums = [Variable(bias[panel * layout.panel, layout.panel]) for _ in range(tile)]
+            sums = [Variable(bias[stored * layout.panel, layout.panel]) for _ in range(tile)]
             inputs = [x[token.value + t] for t in range(tile)]
             for block in loop(0, blocks):
                 _add_block(sums, first_block + block * layout.block_bytes, inputs, block, layout)

@@ -47,6 +47,7 @@ class Head:
     key_dim: int
     value_dim: int
     type: CacheType
+    values_in_keys: bool
 
     def key_tile(self, first_slot: Value) -> Pointer:
         return self.start + first_slot * head_bytes(self.key_dim, self.type)
@@ -73,7 +74,8 @@ class Head:
 
     def store(self, slot: Value, key: Pointer, value: Pointer) -> None:
         key_bytes = head_bytes(self.key_dim, self.type)
-        self._encode(value, self.value_dim, self.value_row(slot))
+        if not self.values_in_keys:
+            self._encode(value, self.value_dim, self.value_row(slot))
         row, lanes = scratch(U8, key_bytes), tile_lanes()
         self._encode(key, self.key_dim, row)
         tile, lane = self.key_tile(slot - slot % lanes), slot % lanes

@@ -1,4 +1,4 @@
-"""Layers with a recurrent state: a causal convolution, and the gated delta rule.
+"""Layers with a recurrent state: a causal convolution, and linear attention with or without the delta rule.
 
 An item is a few columns of one sequence, taken through its rows in order. Prefill runs the very steps that decoding
 does, so chunking cannot change a bit. The chunked form of the delta rule would round differently.
@@ -90,26 +90,30 @@ def conv1d(
     *,
     channels: int,
     taps: int,
+    dilation: int,
 ) -> None:
-    """The state is the last `taps - 1` inputs."""
-    columns = conv_columns(channels)
+    """The state is the inputs as far back as the taps reach."""
+    columns, reach = conv_columns(channels), (taps - 1) * dilation
     part, first = item % (channels // columns), item % (channels // columns) * columns
     sequence = _Sequence.find(plan, item // (channels // columns), x, channels, offset, journal_offset)
     words = sequence.words
 
     def inputs(row: Value) -> Pointer:
         before = row + words[REPLAYED]
-        return _either(before < 0, sequence.state(OLD_AT) + (before + taps - 1) * channels, sequence.row(row)) + first
+        return _either(before < 0, sequence.state(OLD_AT) + (before + reach) * channels, sequence.row(row)) + first
 
     for row in loop(0, words[ROW_COUNT]):
-        sources, target = [inputs(row - (taps - 1 - tap)) for tap in range(taps)], out[words[FIRST_ROW] + row] + first
+        sources, target = (
+            [inputs(row - reach + tap * dilation) for tap in range(taps)],
+            out[words[FIRST_ROW] + row] + first,
+        )
         for at in runs(columns, LANES):
             total = (F32 * at[1])(0)
             for tap, source in enumerate(sources):
                 total = fma(source[at], (weight + first + tap * channels)[at], total)
             target[at] = total
-    for kept in loop(0, taps - 1):
-        source, target = inputs(sequence.settled - (taps - 1) + kept), sequence.state(NEW_AT) + kept * channels + first
+    for kept in loop(0, reach):
+        source, target = inputs(sequence.settled - reach + kept), sequence.state(NEW_AT) + kept * channels + first
         for at in runs(columns, LANES):
             target[at] = source[at]
     with when(part.equals(0)):
@@ -143,7 +147,7 @@ def scan(
         query, key = q[own] + key_at, inputs + key_at
         decay, beta = exp2(inputs[keys + values + head] * LOG2_E), inputs[keys + values + gates + head]
         recalled, result = Variable((F32 * columns)(0)), Variable((F32 * columns)(0))
-        for index in loop(0, heads.key_dim):
+        for index in loop(0, heads.key_dim) if heads.delta_rule else ():
             recalled.value = fma(before[index * columns, columns], key[index], recalled.value)
         delta = (inputs[keys + part * columns, columns] - recalled.value * decay) * beta
         for index in loop(0, heads.key_dim):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from rushlight.core.backends.formula import ARITHMETIC, Term, evaluate
-from rushlight.core.backends.native.arithmetic import normal_cdf, sigmoid, softplus, sqrt, tanh, total
+from rushlight.core.backends.native.arithmetic import maximum, minimum, normal_cdf, sigmoid, softplus, sqrt, tanh, total
 from rushlight.core.backends.native.compiler import FloatsAt, Real, Table, WordsAt
 from rushlight.core.backends.native.instructions import fma
 from rushlight.core.backends.native.vector import F32, Operand, Value, Variable, loop, runs
@@ -16,6 +16,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "divide": lambda x, y: x / y if isinstance(y, Value) else x * (1 / y),
     "sigmoid": sigmoid,
     "tanh": tanh,
+    "sqrt": sqrt,
+    "minimum": minimum,
+    "maximum": maximum,
     "softplus": softplus,
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * normal_cdf(x),
@@ -70,10 +73,11 @@ def elementwise(
         out[row][at] = evaluate(term, operands, FUNCTIONS)
 
 
-def pick(row: Value, x: Table, numbers: WordsAt, count: Value, out: Table, *, run: int) -> None:
-    for index in loop(0, count):
-        source, target = x[row] + numbers[index] * run, out[row] + index * run
-        for at in runs(run, LANES):
+def copy_heads(row: Value, x: Table, out: Table, heads: Value, x_head: Value, out_head: Value, *, width: int) -> None:
+    """The first `width` columns of each head. Heads are `x_head` apart in `x`, and `out_head` apart in `out`."""
+    for head in loop(0, heads):
+        source, target = x[row] + head * x_head, out[row] + head * out_head
+        for at in runs(width, LANES):
             target[at] = source[at]
 
 

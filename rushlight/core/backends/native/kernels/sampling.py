@@ -106,7 +106,7 @@ def temperature(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, 
 
 def top_k(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, k: Value) -> Value:
     def kth(count: Value, values: Pointer) -> Value:
-        return _threshold(count, values, lambda at: (I32 * LANES)(1), k.to(I32))
+        return threshold(count, values, lambda at: (I32 * LANES)(1), k.to(I32))
 
     # The k-th of the maxima of a few disjoint sets is at most the k-th logit, and is much quicker to find.
     left, sets, maxima = Variable(count), (4 * k + LANES) // LANES * LANES, weights.of(F32)
@@ -126,7 +126,7 @@ def top_p(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, p: Rea
     slight = (1 - p) * mass / (2 * count).to(F64)
     left = _keep(count, logits, ids, lambda at: weights[at] >= slight)
     _weigh(left, logits, weights)
-    return _keep_from(left, logits, ids, _threshold(left, logits, lambda at: weights[at, LANES], p * mass))
+    return _keep_from(left, logits, ids, threshold(left, logits, lambda at: weights[at, LANES], p * mass))
 
 
 def min_p(count: Value, logits: FloatsAt, ids: IdsAt, weights: DoublesAt, log_p: Real) -> Value:
@@ -198,7 +198,7 @@ def _weigh(count: Value, logits: Pointer, weights: Pointer) -> Value:
     return total(mass.value)
 
 
-def _threshold(count: Value, values: Pointer, weight: Callable[[Value], Value], goal: Value) -> Value:
+def threshold(count: Value, values: Pointer, weight: Callable[[Value], Value], goal: Value) -> Value:
     """The highest float such that the values from it upwards weigh at least `goal`, found one bit at a time."""
 
     def as_float(rank: Value) -> Value:  # ranks order the floats as unsigned integers
