@@ -68,7 +68,8 @@ def write_gguf(path, source, metadata=(), tensors=(), **options):
     own |= dict(metadata)
     writer = gguf.GGUFWriter(path, own.pop("general.architecture"), **options)
     for key, value in own.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        wide = isinstance(value, list) and any(isinstance(item, int) and item >= 2**31 for item in value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), gguf.GGUFValueType.INT64 if wide else None)
     for name, tensor in ({tensor.name: tensor.data for tensor in reader.tensors} | dict(tensors)).items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         if data is not None:

@@ -31,7 +31,7 @@ def _call(call: object) -> object:
         return function
     arguments = function.get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return {"name": function.get("name"), "arguments": text}
+    return {"name": function.get("name"), "arguments": text, "id": call.get("id") or ""}
 
 
 def _fields(message: object) -> object:
@@ -40,11 +40,20 @@ def _fields(message: object) -> object:
     role, calls = str(message.get("role")).strip().lower(), message.get("tool_calls") or []
     if "role" not in message or ("content" not in message and not calls):
         raise ValueError('should have a "role" and a "content"')
+    content = message.get("content")
+    thoughts = (
+        [part for part in content if isinstance(part, Mapping) and part.get("type") == "thinking"]
+        if isinstance(content, list)
+        else []
+    )
+    thinking = "".join(str(_text(part.get("thinking"))) for part in thoughts)
     return {
         "role": ROLE_NAMES.get(role, role),
-        "content": _text(message.get("content")),
+        "content": _text([part for part in content if part not in thoughts] if isinstance(content, list) else content),
         "tool_calls": [_call(call) for call in calls] if isinstance(calls, list | tuple) else calls,
-        "thinking": message.get("reasoning_content") or message.get("thinking") or "",
+        "thinking": message.get("reasoning_content") or message.get("thinking") or message.get("reasoning") or thinking,
+        "name": message.get("name") or message.get("tool_name") or "",
+        "tool_call_id": message.get("tool_call_id") or "",
     }
 
 
@@ -61,11 +70,13 @@ def message_data(message: Message) -> dict[str, Any]:
     data: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.thinking:
         data["reasoning_content"] = message.thinking
+    data |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}
     if message.tool_calls:
         data["tool_calls"] = [
             {"type": "code", "code": {"input": call.arguments}}
             if call.kind == "code"
             else {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"id": call.id} if call.id else {})
             for call in message.tool_calls
         ]
     return data

@@ -1,5 +1,6 @@
 """The options that commands share. A command takes a whole group by having a parameter of its class."""
 
+import json
 import logging
 import os
 from contextlib import suppress
@@ -149,6 +150,17 @@ class SamplingOptions:
     thinking: Annotated[
         bool | None, _prompt("--think/--no-think", help="Whether a reasoning model thinks before it answers.")
     ] = None
+    reasoning_effort: Annotated[
+        str | None, _prompt(metavar="LEVEL", help="How long it thinks, where the template has levels: low, high, ...")
+    ] = None
+    template_arg: Annotated[
+        list[str] | None,
+        _prompt(metavar="NAME=VALUE", help="Set a variable of the template, to JSON or text. Repeatable."),
+    ] = None
+    tool_choice: Annotated[
+        str | None,
+        _prompt(metavar="CHOICE", help="auto, none, required or a tool's name. The last two force a valid call."),
+    ] = None
     max_prompt_tokens: Annotated[
         int | None, _reply(metavar="N", help="Cut the start of any prompt that is longer, and say so.")
     ] = None
@@ -160,6 +172,7 @@ class SamplingOptions:
         at_most_one({"--system": self.system, "--system-file": self.system_file})
         at_most_one({"--json-schema": self.json_schema, "--regex": self.regex, "--grammar": self.grammar})
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "system_file"}
+        settings["template_args"] = dict(map(_split_variable, settings.pop("template_arg") or ())) or None
         settings["ignore_eos"] = self.ignore_eos or None
         settings["logit_bias"] = self.logit_bias and dict(map(_split_bias, self.logit_bias))
         for name, path, read in (
@@ -197,3 +210,13 @@ def _split_bias(entry: str) -> tuple[str, str]:
     if not token:
         raise typer.BadParameter(f"a logit bias is TOKEN=BIAS, not {entry!r}")
     return token, bias
+
+
+def _split_variable(entry: str) -> tuple[str, Any]:
+    name, equals, value = entry.partition("=")
+    if not (name and equals):
+        raise typer.BadParameter(f"a template's variable is NAME=VALUE, not {entry!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except (ValueError, RecursionError):
+        return name, value

@@ -1,6 +1,7 @@
 """Baichuan's template: each message is a reserved id and then its own encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rushlight.errors import RushlightError
 from rushlight.prompts.messages import Message, check_alternation, check_not_empty
@@ -24,11 +25,14 @@ class BaichuanTemplate:
         tools: Tools | None = None,
         thinking: bool | None = None,
         reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        start: str = "",
     ) -> list[int]:
         check_not_empty(messages)
         if tools or any(message.role == "tool" or message.tool_calls for message in messages):
             raise RushlightError("this chat template has no place for tools or their results")
         check_alternation(messages, reply)
+        self._notices.unused(variables or ())
         ids: list[int] = []
         for message in messages:
             if message.role == "system":
@@ -36,7 +40,14 @@ class BaichuanTemplate:
             else:
                 ids.append(ROLE_IDS[message.role])
                 ids += self._tokenizer.encode_parts(self._tokenizer.break_markers(message.content))
-        return [*ids, ROLE_IDS["assistant"]] if reply else ids
+        return (
+            [*ids, ROLE_IDS["assistant"], *self._tokenizer.encode_parts(self._tokenizer.break_markers(start))]
+            if reply
+            else ids
+        )
 
-    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
-        return TaggedReader(self._tokenizer, prompt_ids, None)
+    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None, continuing: bool = False) -> Reader:
+        return TaggedReader(self._tokenizer, prompt_ids, None, continuing=continuing)
+
+    def call_syntax(self) -> None:
+        return None

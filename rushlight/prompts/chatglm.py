@@ -5,13 +5,15 @@ A reply may be several turns of the assistant, and the last is a call if `<|obse
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from rushlight.errors import RushlightError
-from rushlight.prompts.messages import Message, ToolCall, check_not_empty
+from rushlight.prompts.messages import Message, ToolCall, check_not_empty, results_in_order
+from rushlight.prompts.notices import Notices
 from rushlight.prompts.protocol import Delta, Reader, Tools
-from rushlight.prompts.reader import Trimmed
+from rushlight.prompts.reader import TaggedReader, Trimmed
+from rushlight.prompts.syntaxes import GLM_0414, CallSyntax
 from rushlight.prompts.tools import call_arguments, function_specs, json_object, to_json
 from rushlight.tokenizers import Tokenizer
 
@@ -37,6 +39,7 @@ class GlmTemplate:
     def __init__(self, tokenizer: Tokenizer, version: Version) -> None:
         self._tokenizer = tokenizer
         self._version = version
+        self._notices = Notices()
         self._role_ids: dict[str, int] = {}
         for role, name in _ROLE_TOKENS.items():
             if (token := tokenizer.control_id(name)) is None:
@@ -50,8 +53,12 @@ class GlmTemplate:
         tools: Tools | None = None,
         thinking: bool | None = None,
         reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        start: str = "",
     ) -> list[int]:
         check_not_empty(messages)
+        self._notices.unused(variables or ())
+        messages = results_in_order(messages)
         if specs := function_specs(tools):
             system = messages[0].content if messages[0].role == "system" else None
             messages = [Message("system", self._declaring(specs, system)), *messages[system is not None :]]
@@ -60,11 +67,17 @@ class GlmTemplate:
             for header, body in self._turns(message):
                 # Two encodings, so that ChatGLM3 gets a leading space on each, as it did in training.
                 ids += [self._role_ids[message.role], *self._encode(header + "\n"), *self._encode(body)]
-        return [*ids, self._role_ids["assistant"]] if reply else ids
+        begun = [*self._encode("\n"), *self._encode(start)] if start else []
+        return [*ids, self._role_ids["assistant"], *begun] if reply else ids
 
-    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
+    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None, continuing: bool = False) -> Reader:
         """Calls are looked for even with no `tools`, as a system message may have declared some."""
+        if continuing:
+            return TaggedReader(self._tokenizer, prompt_ids, None, continuing=True)
         return GlmReader(self._tokenizer, self._role_ids, self._version)
+
+    def call_syntax(self) -> CallSyntax | None:
+        return GLM_0414 if self._version == 4 else None
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode_parts(self._tokenizer.break_markers(text))

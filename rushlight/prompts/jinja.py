@@ -1,15 +1,23 @@
-"""The layout of a Jinja chat template, given the variables that transformers gives it."""
+"""The layout of a Jinja chat template, given the variables that transformers gives it.
 
+Templates differ in what they have a place for. That is found out by rendering probes, and the rest is put in by hand.
+"""
+
+import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from rushlight.errors import RushlightError
 from rushlight.prompts import sandbox
-from rushlight.prompts.messages import Message, fold_system
-from rushlight.prompts.notices import SYSTEM_FOLDED, Notices
-from rushlight.prompts.tools import HERMES, LLAMA3, MISTRAL, CallSyntax, spell_tools
+from rushlight.prompts.messages import Message, ToolCall, fold_system, system_first
+from rushlight.prompts.notices import SYSTEM_FOLDED, SYSTEM_MOVED, Notices
+from rushlight.prompts.protocol import Options
+from rushlight.prompts.spelling import spell_tools, with_calls_spelled
+from rushlight.prompts.syntaxes import GLM_0414, HARMONY, HERMES, CallSyntax, syntax_of
 from rushlight.tokenizers import Tokenizer
 
 _PROBE = "probe7431"
@@ -18,14 +26,8 @@ _PROBE_TOOL = {
     "description": "A probe.",
     "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]},
 }
-# The first of these in a template's source tells its syntax. The first two put XML, not JSON, inside Hermes' tags.
-_SYNTAX_SIGNS = {
-    "<function=": None,
-    "<arg_key>": None,
-    "<tool_call>": HERMES,
-    "ipython": LLAMA3,
-    "[TOOL_CALLS]": MISTRAL,
-}
+_HI, _HELLO = Message("user", "Hi"), Message("assistant", "Hello")
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 class JinjaLayout:
@@ -34,84 +36,136 @@ class JinjaLayout:
         self._plain_source = sources.get("default") or next(iter(sources.values()))
         self._tool_source = sources.get("tool_use", self._plain_source)
         self._tokens = {f"{name}_token": tokenizer.piece(token) for name, token in tokenizer.named_ids.items()}
+        self._own_syntax = syntax_of(self._tool_source, lambda name: tokenizer.control_id(name) is not None)
+        self._thinks_in_parts = bool(re.search(r"""type['"\]]* == ['"]thinking""", self._plain_source))
         self._notices = Notices()
         sandbox.start()
 
-    def lay_out(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
-        notices = []
-        uses_tools = specs or any(message.role == "tool" or message.tool_calls for message in messages)
-        if uses_tools and not self._shows_tools:
-            messages, specs = spell_tools(messages, specs, HERMES), []
-            notices.append("this chat template has no place for tools, so they are described in the Hermes format")
+    def lay_out(self, messages: list[Message], options: Options) -> str:
+        notices, specs = [], options.specs
+        uses_calls = any(message.role == "tool" or message.tool_calls for message in messages)
+        if (specs or uses_calls) and not self._shows_tools:
+            messages, specs = spell_tools(messages, specs, self.call_syntax()), []
+            notices.append("this chat template has no place for tools, so they are described in the system message")
         elif specs and self._own_syntax is None:
             notices.append("this model's way of calling tools is not known, so its calls may come as plain text")
+        if uses_calls and self._shows_tools and not self._shows_calls:
+            messages = [with_calls_spelled(message, self.call_syntax()) for message in messages]
         if any(message.role == "system" for message in messages) and not self._shows_system:
             messages = fold_system(messages)
             notices.append(SYSTEM_FOLDED)
-        text = self._render(messages, specs, thinking, reply)
+        elif any(message.role == "system" for message in messages[1:]) and not self._shows_late_system:
+            messages = system_first(messages)
+            notices.append(SYSTEM_MOVED)
+        for name in options.variables:
+            if name in _OWN_VARIABLES:
+                raise RushlightError(
+                    f"the template's variable {name!r} is made from the conversation, and cannot be set"
+                )
+            if name not in self._plain_source + self._tool_source:
+                notices.append(f"this chat template makes no use of {name!r}")
+        text = self._render(messages, replace(options, specs=specs))
         self._notices.give(*notices)
         return text
 
     def call_syntax(self) -> CallSyntax:
-        return (self._shows_tools and self._own_syntax) or HERMES
-
-    @cached_property
-    def _own_syntax(self) -> CallSyntax | None:
-        return next((syntax for sign, syntax in _SYNTAX_SIGNS.items() if sign in self._tool_source), None)
+        return self._own_syntax or HERMES
 
     @cached_property
     def _shows_system(self) -> bool:
-        return self._shows_probe([Message("system", _PROBE), Message("user", "Hi")], [])
+        return self._shows_probe([Message("system", _PROBE), _HI])
+
+    @cached_property
+    def _shows_late_system(self) -> bool:
+        return self._shows_probe([Message("system", "Be brief."), _HI, _HELLO, Message("system", _PROBE), _HI])
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._shows_probe([Message("user", "Hi")], [_PROBE_TOOL])
+        return self._shows_probe([_HI], [_PROBE_TOOL])
 
-    def _shows_probe(self, messages: list[Message], specs: list[dict[str, Any]]) -> bool:
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = Message("assistant", tool_calls=(ToolCall("f", json.dumps({"x": _PROBE})),))
+        return self._shows_probe([_HI, call, Message("tool", "1")], [_PROBE_TOOL | {"name": "f"}])
+
+    def _shows_probe(self, messages: list[Message], specs: Sequence[dict[str, Any]] = ()) -> bool:
         """A template with no place for something either refuses it or leaves it out without a word."""
         text = self._attempt(messages, specs)
         if text is None:
-            return self._attempt([Message("user", "Hi")], []) is None  # if so, it failed for some other reason
+            return self._attempt([_HI], []) is None  # if so, it failed for some other reason
         return _PROBE in text
 
-    def _attempt(self, messages: list[Message], specs: list[dict[str, Any]]) -> str | None:
+    def _attempt(self, messages: list[Message], specs: Sequence[dict[str, Any]]) -> str | None:
         try:
-            return self._render(messages, specs, None, True)
+            return self._render(messages, Options(list(specs)))
         except sandbox.OverrunError:
             raise
         except RushlightError:
             return None
 
-    def _render(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
+    def _render(self, messages: list[Message], options: Options) -> str:
+        described = {"description": ""} if self._own_syntax is HARMONY else {}  # it fails without one
         variables = {
-            "messages": _message_data(messages),
-            "tools": [{"type": "function", "function": spec} for spec in specs] or None,
+            "messages": [entry for message in self._with_ids(messages) for entry in self._entries(message)],
+            "tools": [{"type": "function", "function": spec | described | spec} for spec in options.specs] or None,
             "documents": None,
-            "add_generation_prompt": reply,
+            "add_generation_prompt": options.reply,
             **self._tokens,
         }
-        if thinking is not None:
-            variables |= {"enable_thinking": thinking, "thinking": thinking}  # Qwen's name, and DeepSeek's
-        return sandbox.render(self._tool_source if specs else self._plain_source, variables)
+        if options.thinking is not None:  # Qwen's name, and DeepSeek's
+            variables |= {"enable_thinking": options.thinking, "thinking": options.thinking}
+        return sandbox.render(self._tool_source if options.specs else self._plain_source, variables | options.variables)
 
+    def _with_ids(self, messages: Sequence[Message]) -> list[Message]:
+        """Some templates pair calls and results by an id, which Mistral's wants to be nine letters and digits."""
+        result, count, unanswered = [], 0, list[ToolCall]()
 
-def _message_data(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Some templates pair calls and results by an id, which Mistral's wants nine characters long."""
-    entries: list[dict[str, Any]] = []
-    unanswered: list[dict[str, str]] = []
-    count = 0
-    for message in messages:
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.thinking:
-            entry["reasoning_content"] = entry["thinking"] = message.thinking
+        def fitted(name: str) -> str:
+            fits = "[TOOL_CALLS]" not in self._tool_source or re.fullmatch("[a-zA-Z0-9]{9}", name)
+            return name if fits else hashlib.sha256(name.encode()).hexdigest()[:9]
+
+        for message in messages:
+            if message.tool_calls:
+                numbered = enumerate(message.tool_calls, start=count + 1)
+                unanswered = [replace(call, id=fitted(call.id or f"call{number:05}")) for number, call in numbered]
+                message, count = replace(message, tool_calls=tuple(unanswered)), count + len(unanswered)
+            elif message.role == "tool":
+                own = message.tool_call_id and fitted(message.tool_call_id)
+                call = next((call for call in unanswered if call.id == own), unanswered[0] if unanswered else None)
+                unanswered = [other for other in unanswered if other is not call]
+                message = replace(message, tool_call_id=call.id if call else own)
+                message = replace(message, name=message.name or call.name) if call else message
+            result.append(message)
+        return result
+
+    def _entries(self, message: Message) -> list[dict[str, Any]]:
+        content, thinking = message.content, message.thinking
+        if self._own_syntax is GLM_0414 and (message.tool_calls or message.role == "tool"):
+            said = [{"role": message.role.replace("tool", "observation"), "content": content}] if content else []
+            return said + [
+                {"role": "assistant", "metadata": call.name, "content": call.arguments} for call in message.tool_calls
+            ]
+        if self._own_syntax is HARMONY and len(message.tool_calls) > 1:  # it shows one call to a message
+            parts = [replace(message, content="", thinking="", tool_calls=(call,)) for call in message.tool_calls]
+            return [
+                entry
+                for part in [replace(message, tool_calls=message.tool_calls[:1]), *parts[1:]]
+                for entry in self._entries(part)
+            ]
+        if self._own_syntax is HARMONY and message.tool_calls:  # it refuses a call that has both
+            content, thinking = "", "\n\n".join(filter(None, [thinking, content]))
+        entry: dict[str, Any] = {"role": message.role, "content": content}
+        if thinking and self._thinks_in_parts:
+            entry["content"] = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": content}]
+        elif thinking:
+            entry |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thinking)
         if message.tool_calls:
-            entry["tool_calls"], unanswered = [], []
-        for call in message.tool_calls:
-            count += 1
-            function = {"name": call.name, "arguments": json.loads(call.arguments)}
-            entry["tool_calls"].append({"type": "function", "function": function, "id": f"call{count:05}"})
-            unanswered.append({"name": call.name, "tool_call_id": f"call{count:05}"})
-        if message.role == "tool" and unanswered:
-            entry |= unanswered.pop(0)
-        entries.append(entry)
-    return entries
+            entry["tool_calls"] = [
+                {
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+                    "id": call.id,
+                }
+                for call in message.tool_calls
+            ]
+        return [entry | {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}]

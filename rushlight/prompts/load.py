@@ -12,10 +12,27 @@ from rushlight.prompts.protocol import Template
 from rushlight.prompts.text import TextTemplate
 from rushlight.prompts.turns import TURNS, TurnLayout
 from rushlight.tokenizers import Tokenizer, chat_templates
+from rushlight.tokenizers.gguf_keys import DETAILS
 
 TEMPLATE_NAMES = tuple(sorted([*TURNS, "baichuan", "chatglm3", "chatglm4"]))
-_ALIASES = {"glm4": "chatglm4", "baichuan2": "baichuan", "qwen": "chatml"}
+_ALIASES = {"glm4": "chatglm4", "baichuan2": "baichuan", "qwen": "chatml", "gptoss": "harmony"}
 MAX_TEMPLATE_BYTES = 1 << 20
+# The first of these tokens that a vocabulary has tells its template.
+BY_TOKEN = {
+    "<|turn>": "gemma4",
+    "<start_of_turn>": "gemma",
+    "<|channel|>": "harmony",
+    "<arg_key>": "glm45",
+    "<|observation|>": "chatglm4",
+    "<|start_of_role|>": "granite",
+    "<｜Assistant｜>": "deepseek",
+    "<|im_start|>": "chatml",
+    "<|start_header_id|>": "llama3",
+    "[SYSTEM_PROMPT]": "mistral3",
+    "[INST]": "mistral",
+    "<|end|>": "phi3",
+}
+CHATML_KINDS = {"qwen35": "qwen35", "qwen4": "qwen35", "nemotron": "qwen35", "lfm2": "lfm2", "olmo": "olmo3"}
 
 
 def load_template(metadata: Mapping[str, Any], tokenizer: Tokenizer, override: str | None = None) -> Template | None:
@@ -30,8 +47,23 @@ def load_template(metadata: Mapping[str, Any], tokenizer: Tokenizer, override: s
     if dialect in ("chatglm3", "chatglm4") and any("<|assistant|>" in source for source in sources.values()):
         log.info("using the built-in %s template, which covers the model's own", dialect)
     elif sources:
-        return _jinja(sources, tokenizer)
+        # llama.cpp adds BOS where the file asks for it, so some exporters take it out of the template.
+        foreign = "tokenizer.ggml.tokens" in metadata and DETAILS not in metadata
+        return _jinja(sources, tokenizer, adds_bos=foreign)
+    if dialect not in TEMPLATE_NAMES and metadata.get("tokenizer.rushlight.chats"):
+        dialect = _suited(str(metadata.get("general.architecture")), tokenizer)
     return _built_in(dialect, tokenizer) if dialect in TEMPLATE_NAMES else None
+
+
+def _suited(architecture: str, tokenizer: Tokenizer) -> str:
+    """For a chat model that comes without a template."""
+    by_token = (name for token, name in BY_TOKEN.items() if tokenizer.control_id(token) is not None)
+    name = next(by_token, "llama2" if architecture == "llama" else "")
+    return (
+        next((own for start, own in CHATML_KINDS.items() if architecture.startswith(start)), name)
+        if name == "chatml"
+        else name
+    )
 
 
 def _built_in(name: str, tokenizer: Tokenizer) -> Template:
@@ -42,10 +74,10 @@ def _built_in(name: str, tokenizer: Tokenizer) -> Template:
     return TextTemplate(tokenizer, TurnLayout(TURNS[name], tokenizer), built_in=True)
 
 
-def _jinja(sources: dict[str, str], tokenizer: Tokenizer) -> Template:
+def _jinja(sources: dict[str, str], tokenizer: Tokenizer, adds_bos: bool = False) -> Template:
     from rushlight.prompts.jinja import JinjaLayout
 
-    return TextTemplate(tokenizer, JinjaLayout(sources, tokenizer), built_in=False)
+    return TextTemplate(tokenizer, JinjaLayout(sources, tokenizer), built_in=False, adds_bos=adds_bos)
 
 
 def _read_file(name: str) -> dict[str, str]:

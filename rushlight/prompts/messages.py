@@ -1,7 +1,8 @@
 """The messages of a conversation."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rushlight.errors import RushlightError
@@ -16,6 +17,7 @@ class ToolCall:
     name: str  # "interpreter" for a code call
     arguments: str  # as the model wrote them: JSON, ChatGLM3's Python call, or the code
     kind: Literal["function", "code"] = "function"
+    id: str = field(default="", compare=False)  # the caller's own, by which a result names its call
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Message:
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     thinking: str = ""  # a reasoning model's thoughts before its reply
+    name: str = field(default="", compare=False)  # of who speaks, or of the tool whose result this is
+    tool_call_id: str = field(default="", compare=False)
+
+    def after(self, earlier: "Message", gap: str) -> "Message":
+        """This message with another's content in front of its own."""
+        return replace(self, content=earlier.content + gap + self.content)
 
 
 def check_not_empty(messages: Sequence[Message]) -> None:
@@ -60,13 +68,34 @@ def separate_thinking(message: Message) -> Message:
 def fold_system(messages: Sequence[Message]) -> list[Message]:
     """For a template with no system role: each system message opens the user's message that follows it."""
     folded: list[Message] = []
-    waiting: list[str] = []
+    waiting: Message | None = None
     for message in messages:
+        if message.role in ("system", "user") and waiting:
+            message, waiting = message.after(waiting, "\n\n"), None
         if message.role == "system":
-            waiting.append(message.content)
-        elif message.role == "user":
-            folded.append(Message("user", "\n\n".join([*waiting, message.content])))
-            waiting = []
+            waiting = message
         else:
             folded.append(message)
-    return [*folded, Message("user", "\n\n".join(waiting))] if waiting else folded
+    if waiting and folded and folded[-1].role in ("user", "tool"):
+        return [*folded[:-1], replace(folded[-1], content=f"{folded[-1].content}\n\n{waiting.content}")]
+    return [*folded, replace(waiting, role="user")] if waiting else folded
+
+
+def system_first(messages: Sequence[Message]) -> list[Message]:
+    """For a template that takes one system message, at the start. Later ones stay in place, so that a cache holds."""
+    result: list[Message] = []
+    for message in messages:
+        if message.role == "system" and result and result[-1].role != "assistant":
+            earlier = result.pop()
+            message = replace(earlier, content=f"{earlier.content}\n\n{message.content}")
+        result.append(message)
+    return [*result[:1], *fold_system(result[1:])]
+
+
+def results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates pair calls and results by their places, where a client may go by their ids."""
+    ordered: list[Message] = []
+    for _, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls) if call.id} if ordered else {}
+        ordered += sorted(run, key=lambda message: places.get(message.tool_call_id, 0))
+    return ordered

@@ -1,19 +1,40 @@
 """What the rest of Rushlight knows about a chat template."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from rushlight.prompts.messages import Message
+from rushlight.prompts.syntaxes import CallSyntax
 
 # Each is {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}, or its inner object.
 Tools = Sequence[Mapping[str, Any]]
 
 
+@dataclass(frozen=True)
+class Options:
+    """What a layout is told beside the messages."""
+
+    specs: list[dict[str, Any]] = field(default_factory=list)  # each tool's own object
+    thinking: bool | None = None
+    reply: bool = True
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+class CallDelta(NamedTuple):
+    """More of the JSON of a call's arguments. A call that proves malformed stays unfinished."""
+
+    number: int  # among the calls that were begun
+    name: str
+    arguments: str
+
+
 class Delta(NamedTuple):
-    """New text of a reply."""
+    """What is new in a reply."""
 
     content: str = ""
     thinking: str = ""
+    calls: tuple[CallDelta, ...] = ()
 
 
 class Reader(Protocol):
@@ -37,12 +58,18 @@ class Template(Protocol):
         tools: Tools | None = None,
         thinking: bool | None = None,
         reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        start: str = "",
     ) -> list[int]:
         """The whole prompt, BOS included. With `reply` it ends by opening the assistant's turn.
 
         Messages and tools are plain text: only the template makes control ids. `thinking` switches a reasoning
-        model's thinking on or off; None leaves it to the template.
+        model's thinking on or off; None leaves it to the template. `variables` are a Jinja template's own switches.
+        `start` is the beginning of the answer, for the model to go on from.
         """
 
-    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
-        """A reader for the reply to this prompt."""
+    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None, continuing: bool = False) -> Reader:
+        """A reader for the reply to this prompt, which is `continuing` if it was given a `start`."""
+
+    def call_syntax(self) -> CallSyntax | None:
+        """How the model calls a tool, where that is one of the known syntaxes."""

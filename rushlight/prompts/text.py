@@ -6,15 +6,16 @@ inside every marker that it spells. The text is then cut at the guards, and no m
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from rushlight.errors import RushlightError
-from rushlight.prompts.messages import Message, check_not_empty, separate_thinking
-from rushlight.prompts.protocol import Reader, Tools
-from rushlight.prompts.reader import END_THINK, THINK, TaggedReader
-from rushlight.prompts.tools import CallSyntax, call_arguments, function_specs, to_json
+from rushlight.prompts.messages import Message, check_not_empty, results_in_order, separate_thinking
+from rushlight.prompts.protocol import Options, Reader, Tools
+from rushlight.prompts.reader import TaggedReader
+from rushlight.prompts.syntaxes import ANALYSIS, THINKING, CallSyntax
+from rushlight.prompts.tools import call_arguments, function_specs, to_json
 from rushlight.tokenizers import Tokenizer
 
 # Rare ideographs, which trimming and Python's repr() both leave alone.
@@ -24,7 +25,7 @@ _SENTENCE_ENDS = re.compile("(?<=<s>)|(?<=</s>)")
 
 
 class Layout(Protocol):
-    def lay_out(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
+    def lay_out(self, messages: list[Message], options: Options) -> str:
         """The prompt's text. The arguments of every call in `messages` are JSON."""
 
     def call_syntax(self) -> CallSyntax:
@@ -32,8 +33,9 @@ class Layout(Protocol):
 
 
 class TextTemplate:
-    def __init__(self, tokenizer: Tokenizer, layout: Layout, *, built_in: bool) -> None:
-        """A built-in layout leaves out what the tokenizer puts around any text, such as BOS."""
+    def __init__(self, tokenizer: Tokenizer, layout: Layout, *, built_in: bool, adds_bos: bool = False) -> None:
+        """A built-in layout leaves out what the tokenizer puts around any text. A Jinja template may leave out BOS."""
+        self._adds_bos = adds_bos
         self._tokenizer = tokenizer
         self._layout = layout
         self._built_in = built_in
@@ -45,37 +47,59 @@ class TextTemplate:
         tools: Tools | None = None,
         thinking: bool | None = None,
         reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        start: str = "",
     ) -> list[int]:
         check_not_empty(messages)
-        messages = [_with_json_arguments(separate_thinking(message)) for message in messages]
-        specs = function_specs(tools)
-        guard = _unused_character(to_json([list(map(asdict, messages)), specs]))
+        messages = [_with_json_arguments(separate_thinking(message)) for message in results_in_order(messages)]
+        specs, variables = function_specs(tools), dict(variables or {})
+        guard = _unused_character(to_json([list(map(_texts, messages)), specs, variables, start]))
 
         def guarded(text: str) -> str:
             return guard.join(self._tokenizer.break_markers(text))
 
-        plain = [_map_message(guarded, message) for message in messages]
-        text = self._layout.lay_out(plain, _map_strings(guarded, specs), thinking, reply)
-        if thinking is False and reply and text.rstrip().endswith(THINK):  # the template has no switch of its own
-            text = f"{text.rstrip()}\n\n{END_THINK}\n\n"
+        thinking = False if start else thinking
+        options = Options(_map_strings(guarded, specs), thinking, reply, _map_strings(guarded, variables))
+        text = self._layout.lay_out([_map_message(guarded, message) for message in messages], options)
+        if thinking is False and reply:
+            text = self._without_thinking(text, may_call=bool(specs) and not start) + guarded(start)
         text = text.replace(json.dumps(guard)[1:-1], guard)  # as a template's tojson may have escaped it
         # The models of the built-in layouts were trained on sentences that were each encoded alone.
-        by_sentence = self._built_in and all(self._tokenizer.control_id(name) is not None for name in ("<s>", "</s>"))
+        by_sentence = (self._built_in or self._adds_bos) and all(
+            self._tokenizer.control_id(name) is not None for name in ("<s>", "</s>")
+        )
         texts = _SENTENCE_ENDS.split(text) if by_sentence else [text]
         return self._frame([token for text in texts for token in self._tokenizer.encode_parts(text.split(guard))])
 
-    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None) -> Reader:
-        return TaggedReader(self._tokenizer, prompt_ids, self._layout.call_syntax() if tools else None)
+    def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None, continuing: bool = False) -> Reader:
+        specs = function_specs(tools) or None
+        return TaggedReader(self._tokenizer, prompt_ids, self.call_syntax(), specs, continuing=continuing)
+
+    def call_syntax(self) -> CallSyntax:
+        return self._layout.call_syntax()
+
+    def _without_thinking(self, text: str, may_call: bool) -> str:
+        """For a template that has no switch of its own."""
+        if (syntax := self.call_syntax()).answer:
+            return text + (ANALYSIS.opening + syntax.message_end if may_call else syntax.answer)
+        opened = next((form for form in THINKING if text.rstrip().endswith(form.opening)), None)
+        return f"{text.rstrip()}\n\n{opened.closing}\n\n" if opened else text
 
     def _frame(self, ids: list[int]) -> list[int]:
         if self._built_in:
             ids = [*self._tokenizer.prefix_ids, *ids, *self._tokenizer.suffix_ids]
         bos = self._tokenizer.named_ids.get("bos")
+        if self._adds_bos and self._tokenizer.prefix_ids == (bos,):
+            ids = [*self._tokenizer.prefix_ids, *ids]
         while ids[:2] == [bos, bos]:
             del ids[0]
         if not ids:
             raise RushlightError("the chat template made an empty prompt of these messages")
         return ids
+
+
+def _texts(message: Message) -> list[Any]:
+    return [message.content, message.thinking, message.name, message.tool_call_id, *map(asdict, message.tool_calls)]
 
 
 def _unused_character(text: str) -> str:
@@ -98,10 +122,18 @@ def _with_json_arguments(message: Message) -> Message:
 
 def _map_message(change: Callable[[str], str], message: Message) -> Message:
     calls = tuple(
-        replace(call, name=change(call.name), arguments=to_json(_map_strings(change, json.loads(call.arguments))))
+        replace(
+            call,
+            name=change(call.name),
+            id=change(call.id),
+            arguments=to_json(_map_strings(change, json.loads(call.arguments))),
+        )
         for call in message.tool_calls
     )
-    return Message(message.role, change(message.content), calls, change(message.thinking))
+    texts: dict[str, Any] = {
+        key: change(getattr(message, key)) for key in ("content", "thinking", "name", "tool_call_id")
+    }
+    return replace(message, tool_calls=calls, **texts)
 
 
 def _map_strings(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:

@@ -1,28 +1,13 @@
-"""Tools and tool calls as text: the JSON formats that replies use, and a way to put them in any template."""
+"""Tools and tool calls as JSON."""
 
 import ast
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from rushlight.errors import RushlightError
-from rushlight.prompts.messages import Message, ToolCall
+from rushlight.prompts.messages import ToolCall
 from rushlight.prompts.protocol import Tools
-
-
-@dataclass(frozen=True)
-class CallSyntax:
-    """What surrounds the JSON of a call in a reply."""
-
-    opening: str
-    closing: str = ""  # empty if the call runs to the end of the reply
-    bare: bool = False  # a reply that is just the JSON object is a call too
-
-
-HERMES = CallSyntax("<tool_call>", "</tool_call>")
-LLAMA3 = CallSyntax("<|python_tag|>", bare=True)
-MISTRAL = CallSyntax("[TOOL_CALLS]")
 
 
 def function_specs(tools: Tools | None) -> list[dict[str, Any]]:
@@ -89,40 +74,3 @@ def parse_calls(text: str) -> list[ToolCall]:
     except (ValueError, RecursionError, KeyError, TypeError):
         return []
     return calls
-
-
-def spell_tools(messages: Sequence[Message], specs: Sequence[dict[str, Any]], syntax: CallSyntax) -> list[Message]:
-    """The conversation with its tools, calls and results written into ordinary messages."""
-    spelled: list[Message] = []
-    previous = None
-    for message in messages:
-        if message.role != "tool":
-            calls = [_spell_call(call, syntax) for call in message.tool_calls]
-            content = "\n".join([message.content, *calls] if message.content else calls)
-            spelled.append(Message(message.role, content, thinking=message.thinking))
-        elif syntax is LLAMA3:
-            spelled.append(message)  # it has a role for results
-        else:
-            earlier = spelled.pop().content + "\n" if previous == "tool" else ""
-            spelled.append(Message("user", f"{earlier}<tool_response>\n{message.content}\n</tool_response>"))
-        previous = message.role
-    if specs:
-        system = spelled.pop(0).content + "\n\n" if spelled[0].role == "system" else ""
-        spelled.insert(0, Message("system", system + _instructions(specs, syntax)))
-    return spelled
-
-
-def _spell_call(call: ToolCall, syntax: CallSyntax) -> str:
-    name, arguments = to_json(call.name), call.arguments
-    if syntax is LLAMA3:
-        return f'{{"name": {name}, "parameters": {arguments}}}'
-    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
-
-
-def _instructions(specs: Sequence[dict[str, Any]], syntax: CallSyntax) -> str:
-    listing = "\n".join(to_json({"type": "function", "function": spec}) for spec in specs)
-    example = _spell_call(ToolCall("NAME", '{"ARGUMENT": VALUE}'), syntax)
-    return (
-        f"# Tools\n\nThese functions are available to you:\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call one, reply in this form:\n{example}"
-    )

@@ -1,12 +1,16 @@
 """The built-in layouts that put fixed text around each message."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rushlight.errors import RushlightError
+from rushlight.prompts import syntaxes
 from rushlight.prompts.messages import Message, check_alternation, fold_system
 from rushlight.prompts.notices import SYSTEM_DROPPED, SYSTEM_FOLDED, Notices
-from rushlight.prompts.tools import HERMES, LLAMA3, CallSyntax, spell_tools
+from rushlight.prompts.protocol import Options
+from rushlight.prompts.spelling import spell_tools
+from rushlight.prompts.syntaxes import CallSyntax
 from rushlight.tokenizers import Tokenizer
 
 
@@ -22,7 +26,12 @@ class Turns:
     alternates: bool = True
     first_round: int = 1
     lone_user: str = ""  # takes the place of all else when the user's first message is the whole conversation
-    syntax: CallSyntax = HERMES
+    syntax: CallSyntax = syntaxes.HERMES
+    calling: str = ""  # takes the place of `assistant` for a message with calls
+    opening: str = ""  # of the whole prompt
+    thought: str = "<think>\n{thinking}\n</think>\n\n"
+    reply: tuple[str, str] = ("", "")  # what follows the opening of a reply: with thinking, and without
+    resumes: bool = False  # after a tool's result, the model goes on within its turn
 
 
 def _alike(pattern: str, **others: Any) -> Turns:
@@ -33,6 +42,11 @@ def _alike(pattern: str, **others: Any) -> Turns:
 
 _CHATML = _alike("<|im_start|>ROLE\n{content}<|im_end|>\n")
 _LLAMA3 = "<|start_header_id|>ROLE<|end_header_id|>\n\n{content}<|eot_id|>"
+_THINK = "<think>\n", "<think>\n\n</think>\n\n"
+_HARMONY_SYSTEM = (
+    "<|start|>system<|message|>Reasoning: {reasoning_effort}\n\n# Valid channels: analysis, commentary, final. "
+    "Channel must be included for every message.<|end|>"
+)
 
 TURNS = {
     "alpaca": Turns(
@@ -47,13 +61,65 @@ TURNS = {
     ),
     "chatglm2": Turns("[Round {round}]\n\n问：{content}\n\n", "答：{content}\n\n", "drop"),
     "chatml": _CHATML,
+    "deepseek": Turns(
+        "<｜User｜>{content}",
+        "<｜Assistant｜>{content}<｜end▁of▁sentence｜>",
+        "{content}",
+        "<｜tool▁output▁begin｜>{content}<｜tool▁output▁end｜>",
+        alternates=False,
+        syntax=syntaxes.DEEPSEEK,
+        resumes=True,
+    ),
+    "gemma4": Turns(
+        "<|turn>user\n{content}<turn|>\n",
+        "<|turn>model\n{content}<turn|>\n",
+        "<|turn>system\n{content}<turn|>\n",
+        '<|tool_response>response:{name}{{value:<|"|>{content}<|"|>}}<tool_response|>',
+        alternates=False,
+        syntax=syntaxes.GEMMA4,
+        calling="<|turn>model\n{content}",
+        thought="<|channel>thought\n{thinking}\n<channel|>",
+        resumes=True,
+    ),
+    "glm45": _alike(
+        "<|ROLE|>{content}",
+        tool="<|observation|><tool_response>{content}</tool_response>",
+        syntax=syntaxes.GLM,
+        opening="[gMASK]<sop>",
+        thought="<think>{thinking}</think>",
+        reply=("<think>", "</think>"),
+    ),
+    "granite": _alike("<|start_of_role|>ROLE<|end_of_role|>{content}<|end_of_text|>\n"),
+    "harmony": Turns(
+        "<|start|>user<|message|>{content}<|end|>",
+        "<|start|>assistant{thought}<|channel|>final<|message|>{content}<|end|>",
+        "<|start|>developer<|message|>{content}<|end|>",
+        "<|start|>functions.{name} to=assistant<|channel|>commentary<|message|>{content}<|end|>",
+        alternates=False,
+        syntax=syntaxes.HARMONY,
+        calling="<|start|>assistant{thought}<|channel|>commentary {content}<|call|>",
+        opening=_HARMONY_SYSTEM,
+        thought="<|channel|>analysis<|message|>{thinking}<|end|><|start|>assistant",
+    ),
+    "lfm2": replace(_CHATML, tool="<|im_start|>tool\n{content}<|im_end|>\n", syntax=syntaxes.LFM2),
+    "mistral3": Turns(
+        "[INST]{content}[/INST]",
+        "{content}{eos}",
+        "[SYSTEM_PROMPT]{content}[/SYSTEM_PROMPT]",
+        "[TOOL_RESULTS]{content}[/TOOL_RESULTS]",
+        alternates=False,
+        syntax=syntaxes.MISTRAL3,
+        thought="[THINK]{thinking}[/THINK]",
+    ),
+    "olmo3": replace(_CHATML, tool="<|im_start|>environment\n{content}<|im_end|>\n", syntax=syntaxes.OLMO3),
+    "qwen35": replace(_CHATML, syntax=syntaxes.QWEN_XML, reply=_THINK),
     "gemma": Turns(
         "<start_of_turn>user\n{content}<end_of_turn>\n", "<start_of_turn>model\n{content}<end_of_turn>\n", "fold"
     ),
     "internlm": Turns("<|User|>:{content}<eoh>\n", "<|Bot|>:{content}<eoa>\n", "drop"),
     "internlm2": _CHATML,
     "llama2": Turns("{bos}[INST] {system}{content} [/INST]", " {content} {eos}", "<<SYS>>\n{content}\n<</SYS>>\n\n"),
-    "llama3": _alike(_LLAMA3, tool=_LLAMA3.replace("ROLE", "ipython"), syntax=LLAMA3),
+    "llama3": _alike(_LLAMA3, tool=_LLAMA3.replace("ROLE", "ipython"), syntax=syntaxes.LLAMA3),
     "mistral": Turns("[INST] {system}{content} [/INST]", " {content}{eos}", "{content}\n\n"),
     "phi3": _alike("<|ROLE|>\n{content}<|end|>\n"),
     "vicuna": Turns(
@@ -73,40 +139,59 @@ class TurnLayout:
         self._tokens = {name: tokenizer.piece(tokenizer.named_ids.get(name, -1)) for name in ("bos", "eos")}
         self._notices = Notices()
         closing = turns.assistant.partition("{content}")[2].strip()
-        if closing.startswith("<") and tokenizer.control_id(closing) is None:
+        if re.fullmatch("<[^<]*", closing) and tokenizer.control_id(closing) is None:
             self._notices.give(f"this model has no {closing} token, so the chat template may not suit it")
 
     def call_syntax(self) -> CallSyntax:
         return self._turns.syntax
 
-    def lay_out(self, messages: list[Message], specs: list[dict[str, Any]], thinking: bool | None, reply: bool) -> str:
-        turns = self._turns
+    def lay_out(self, messages: list[Message], options: Options) -> str:
+        turns, specs, reply = self._turns, options.specs, options.reply
+        self._notices.unused(name for name in options.variables if f"{{{name}}}" not in turns.opening)
         if turns.system == "drop" and (specs or any(message.role == "tool" for message in messages)):
             raise RushlightError("this chat template has no place for tools or their results")
         if turns.alternates:
             check_alternation(messages, reply)
         if turns.default_system and messages[0].role != "system":
             messages = [Message("system", turns.default_system), *messages]
-        messages = self._place_system(spell_tools(_with_recent_thinking(messages), specs, turns.syntax))
+        if turns.syntax is syntaxes.GEMMA4 and options.thinking:  # its switch is a token in the system message
+            system = messages.pop(0).content if messages[0].role == "system" else ""
+            messages = [Message("system", f"<|think|>\n{system}"), *messages]
+        messages = spell_tools(_named_results(messages), specs, turns.syntax, has_tool_role=bool(turns.tool))
+        messages = self._place_system(messages)
         if turns.lone_user and len(messages) == 1 and reply:
             return turns.lone_user.format(content=messages[0].content)
 
-        texts: list[str] = []
+        texts = [turns.opening.format_map({"reasoning_effort": "medium"} | options.variables)]
+        # Thinking stays in the prompt while the model is still working, through tool calls, on the same question.
+        question = max((i for i, m in enumerate(messages) if m.role == "user" and not m.tool_call_id), default=-1)
+        opening = re.split("{thought}|{content}", turns.assistant)[0].rstrip(" ")
         system = ""  # waits here if the layout has it inside the user's turn
         rounds = turns.first_round - 1
-        for message in messages:
+        for index, message in enumerate(messages):
             rounds += message.role == "user"
             pattern: str = getattr(turns, message.role)
             if message.role == "assistant" and message.content.startswith(" "):
                 pattern = pattern.replace(" {content}", "{content}")  # the model wrote that space itself
-            text = pattern.format(content=message.content, round=rounds, system=system, **self._tokens)
+            if (
+                message.role == "assistant"
+                and turns.calling
+                and any(m.role == "tool" for m in messages[index + 1 :][:1])
+            ):
+                pattern = turns.calling
+            if message.role == "assistant" and turns.resumes and index and messages[index - 1].role == "tool":
+                pattern = pattern.removeprefix(opening)
+            thought = turns.thought.format(thinking=message.thinking) if message.thinking and index > question else ""
+            pattern = pattern if "{thought}" in pattern else pattern.replace("{content}", "{thought}{content}")
+            parts = {"content": message.content, "thought": thought, "name": message.name}
+            text = pattern.format(round=rounds, system=system, **parts, **self._tokens)
             if message.role == "system" and "{system}" in turns.user:
                 system += text
             else:
                 texts.append(text)
                 system = "" if message.role == "user" else system
-        opening = turns.assistant.partition("{content}")[0].rstrip(" ")
-        return "".join(texts) + system + (opening if reply else "")
+        opening = "" if turns.resumes and messages[-1].role == "tool" else opening
+        return "".join(texts) + system + (opening + turns.reply[options.thinking is False] if reply else "")
 
     def _place_system(self, messages: list[Message]) -> list[Message]:
         if self._turns.system not in ("fold", "drop") or all(message.role != "system" for message in messages):
@@ -118,12 +203,13 @@ class TurnLayout:
         return [message for message in messages if message.role != "system"]
 
 
-def _with_recent_thinking(messages: list[Message]) -> list[Message]:
-    """Thinking stays in the prompt while the model is still working, through tool calls, on the same question."""
-    question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
-    return [
-        replace(message, content=f"<think>\n{message.thinking}\n</think>\n\n{message.content}")
-        if message.thinking and index > question
-        else message
-        for index, message in enumerate(messages)
-    ]
+def _named_results(messages: list[Message]) -> list[Message]:
+    """Each result gets its call's name. It also gets an id, by which it is still known once it is a user's message."""
+    named, names = [], iter(list[str]())
+    for message in messages:
+        if message.tool_calls:
+            names = iter([call.name for call in message.tool_calls])
+        elif message.role == "tool":
+            message = replace(message, name=next(names, message.name), tool_call_id="result")
+        named.append(message)
+    return named

@@ -20,6 +20,12 @@ CHAT_TEMPLATE = "tokenizer.chat_template"
 
 # Tokens that end a turn in every model that has them. Many files name only one of their two or three.
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+# The same, where they are added tokens: newer families' ends, and what follows a file in code completion.
+OTHER_ENDS = (
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|user|>", "<|observation|>", "<|eot|>", "<eos>"),
+    *("<end_of_utterance>", "<｜end▁of▁sentence｜>", "<EOT>", "▁<EOT>"),
+    *("<|file_sep|>", "<|file_separator|>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>"),
+)
 
 
 def load_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -40,7 +46,9 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         added, named = vocabulary.added_ids(), vocabulary.named_ids
         ends = [*vocabulary.end_ids, *map(int, metadata.get(END_IDS, ()))]
         ends += [named[name] for name in ("eos", "eot", "eom") if name in named]
-        ends += [added[piece] for piece in TURN_ENDS if piece in added]
+        ends += metadata.get("tokenizer.ggml.eos_token_ids", ())
+        within_reply = {"<|end|>"} if "<|call|>" in added else set()  # gpt-oss ends each of a reply's messages so
+        ends += [added[piece] for piece in (*TURN_ENDS, *OTHER_ENDS) if piece in added and piece not in within_reply]
         vocabulary.end_ids = sorted({token for token in ends if token >= 0})
         vocabulary.check()
         return vocabulary

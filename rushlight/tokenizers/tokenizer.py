@@ -26,7 +26,8 @@ from rushlight.tokenizers.vocabulary import (
 
 _TAG = re.compile(
     r"<[|｜](?!tab\||blank_\d).+[|｜]>|</?(think|tools?(_\w+)?)>|<(start|end)_of_turn>|<eo[ha]>|<reserved_10[2367]>"
-    r"|\[/?(INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_\w+)\]"
+    r"|\[/?(INST|SYSTEM_PROMPT|THINK|AVAILABLE_TOOLS|TOOL_\w+|ARGS|CALL_ID)\]"
+    r"|<\|\w+>|<\w+\|>|</?(arg_key|arg_value|functions?(_calls)?|TOOLCALL)>"
 )
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 _CONTEXT = 8  # visible tokens that are enough to know the last character and any unfinished one

@@ -1,16 +1,35 @@
 """The native backend's logits do not depend on threads, chunking, the batch, drafts, or where a state came from."""
 
 import io
+import itertools
 from functools import partial
 
 import numpy as np
 import pytest
 
+from rushlight.core.backends import open_backend
+from rushlight.core.formats import open_checkpoint
 from rushlight.core.layers.inputs import SequenceInput
-from tests.checkpoints import extend
-from tests.core.tiny import random_ids, tiny_hybrid, tiny_llama
+from rushlight.core.models.families import configure
+from rushlight.core.models.transformer import Transformer
+from rushlight.core.tensors import views
+from tests.checkpoints import FAMILIES, extend
+from tests.core.tiny import VOCAB, random_ids, tiny_hybrid, tiny_llama
 
 IDS = random_ids(560)
+
+
+def family(case, threads=2, backend="native"):
+    checkpoint = open_checkpoint(FAMILIES / case)
+    for name, table in checkpoint.tensors.items():  # so that it knows every id
+        if name in ("token_embd.weight", "output.weight") or (name.startswith("per_layer_token") and "gemma" in case):
+            checkpoint.tensors[name] = views.selected(table, np.arange(VOCAB) % table.rows)
+    return Transformer(open_backend(backend, threads), configure(checkpoint, 700), checkpoint.tensors)
+
+
+DECODERS = ["gemma4", "gemma4-moe", "gpt-oss", "qwen3-next", "qwen4", "qwen4-moe", "glm4-moe", "glm4-moe-lite"]
+DECODERS += ["deepseek-v2", "deepseek-v3", "lfm2", "lfm2-moe", "nemotron-h", "nemotron-h-moe", "granite"]
+DECODERS += ["granite-hybrid", "ministral3", "olmo3"]
 
 MODELS = {
     **{kind: partial(tiny_llama, kind) for kind in ("F32", "BF16", "Q4_0", "Q5_1")},
@@ -20,6 +39,7 @@ MODELS = {
     "lora": partial(tiny_llama, "Q4_0", lora=True),
     "hybrid": partial(tiny_hybrid, "F32"),
     "hybrid with experts and lora": partial(tiny_hybrid, "Q4_0", experts=True, lora=True),
+    **{case: partial(family, case) for case in DECODERS},
 }
 STATEFUL = ["F32", "window", "hybrid"]
 
@@ -48,6 +68,19 @@ def test_logits_are_bit_identical(make):
         assert np.array_equal(logits_in_chunks(make(threads), sizes, company), whole)
 
 
+@pytest.mark.parametrize("case", ["nomic-bert", "modernbert", "mpnet", "embedding-gemma"])
+def test_an_encoder_s_vectors_do_not_depend_on_threads_or_company(case):
+    def vectors(threads, *lengths):
+        checkpoint = open_checkpoint(FAMILIES / case)
+        model = Transformer(open_backend("native", threads), configure(checkpoint), checkpoint.tensors)
+        ids = [token % 48 for token in IDS]
+        return model.hidden(
+            [SequenceInput(model.new_state(), ids[:n], outputs=n, bidirectional=[range(n)]) for n in lengths]
+        )[-50:].copy()
+
+    assert np.array_equal(vectors(1, 50), vectors(3, 7, 60, 1, 50))
+
+
 def assert_same(model, got, want):
     """BLAS rounds by the number of rows, and a half-precision cache magnifies that."""
     np.testing.assert_allclose(got, want, rtol=0, atol=0 if model.ops.name == "native" else 0.02)
@@ -57,7 +90,9 @@ def saved_and_loaded(model, state):
     return model.new_state().load(state.length, io.BytesIO(b"".join(state.save())).readinto)
 
 
-@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize(
+    ("name", "backend"), [*itertools.product(STATEFUL, ["numpy", "native"]), *((case, "native") for case in DECODERS)]
+)
 def test_any_series_of_drafts_rollbacks_forks_and_saves_gives_the_same_logits(name, backend):
     model, rng = MODELS[name](backend=backend), np.random.default_rng(0)
     whole, state, forks = logits_in_chunks(model, [560]), model.new_state(), []

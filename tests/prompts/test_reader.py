@@ -6,7 +6,8 @@ import pytest
 
 from rushlight.prompts import Message, ToolCall
 from rushlight.prompts.reader import TaggedReader
-from rushlight.prompts.tools import HERMES, LLAMA3, MISTRAL, call_arguments
+from rushlight.prompts.syntaxes import HERMES, LLAMA3, MISTRAL
+from rushlight.prompts.tools import call_arguments
 from rushlight.tokenizers import load_tokenizer
 from tests.vocabularies import bytes_only, read_reply
 

@@ -1,10 +1,10 @@
 """From settings to a sampler chain."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rushlight.api.generation.settings import CONSTRAINTS
+from rushlight.api.generation.settings import CONSTRAINTS, holds_calls
 from rushlight.api.runtime import Runtime
 from rushlight.core.sampling import Draw, Greedy, LogitBias, MinP, Penalties, Stage, Temperature, TopK, TopP
 from rushlight.errors import RushlightError
@@ -13,7 +13,7 @@ from rushlight.tokenizers.protocol import Tokenizer
 COLDEST = 1e-30  # a lower temperature would be 0 as a float32
 
 
-def rules(runtime: Runtime, settings: Mapping[str, Any]) -> list[Stage]:
+def rules(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: Sequence[int] = ()) -> list[Stage]:
     """The stages that come before any sampler: what may never be written, the biases, and the constraint."""
     tokenizer = runtime.tokenizer
     biases = {_token(runtime, name): bias for name, bias in settings.get("logit_bias", {}).items()}
@@ -21,7 +21,11 @@ def rules(runtime: Runtime, settings: Mapping[str, Any]) -> list[Stage]:
     if settings.get("ignore_eos"):
         biases |= dict.fromkeys(tokenizer.end_ids, -math.inf)
     stages: list[Stage] = [LogitBias(biases)] if biases else []
-    if kinds := [kind for kind in CONSTRAINTS if kind in settings]:
+    if holds_calls(settings):
+        from rushlight.api.generation.constraints import call_constraint
+
+        stages.append(call_constraint(runtime, settings, prompt_ids))
+    elif kinds := [kind for kind in CONSTRAINTS if kind in settings]:
         if len(rivals := kinds + [name for name in ("ignore_eos", "thinking") if settings.get(name)]) > 1:
             raise RushlightError(f"{rivals[0]} and {rivals[1]} cannot be used together")
         from rushlight.api.generation.constraints import Constraint, grammar_vocabulary

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,12 +12,14 @@ import numpy as np
 from rushlight.api.runtime import Runtime
 from rushlight.core.sampling import Candidates
 from rushlight.errors import RushlightError, log
+from rushlight.prompts.call_grammar import JSON_BLANKS, Wanted, reply_grammar
+from rushlight.prompts.reader import open_thinking
+from rushlight.prompts.syntaxes import BARE_JSON
+from rushlight.prompts.tools import function_specs
 from rushlight.tokenizers.protocol import Tokenizer
 
 LONGEST_SOURCE = 1_000_000  # characters
 LONGEST_PIECE = 32  # bytes
-# Left free, a small model can spend its whole reply on blanks between two fields.
-JSON_BLANKS = r"[\x20\x0A\x0D\x09]{1,40}"
 
 
 class _Vocabulary:
@@ -25,14 +27,20 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, markers: bool) -> None:
+        """With `markers`, tags such as <think> are special tokens too, although they have a text."""
         self.tokenizer = tokenizer
         self.eos_token_id = min(tokenizer.end_ids)
         self.tokens = [tokenizer.token_bytes(token) if token < tokenizer.size else b"" for token in range(size)]
         self.special_token_ids = [
-            token for token in range(tokenizer.size) if not self.tokens[token] or token in tokenizer.end_ids
+            token
+            for token in range(tokenizer.size)
+            if not self.tokens[token]
+            or token in tokenizer.end_ids
+            or (markers and tokenizer.control_id(tokenizer.piece(token)) == token)
         ]
-        self.by_bytes = {data: token for token, data in enumerate(self.tokens) if token not in tokenizer.end_ids}
+        special = self.special = set(self.special_token_ids)
+        self.by_bytes = {data: token for token, data in enumerate(self.tokens) if token not in special}
         for token in self.special_token_ids:
             self.tokens[token] = tokenizer.piece(token).encode()
 
@@ -42,7 +50,7 @@ class _Vocabulary:
         for lead in "", "\n":  # where the tokenizer puts a space before a text, the newline takes it
             ids = self.tokenizer.encode(lead + text)
             for skipped in range(3):
-                if b"".join(self.tokens[token] for token in ids[skipped:]) == data:
+                if b"".join(self.tokens[token] for token in ids[skipped:]) == data and self.special.isdisjoint(ids):
                     return ids[skipped:]
         return list(self._longest_first(data))  # the tokenizer normalises this text
 
@@ -56,18 +64,43 @@ class _Vocabulary:
             start += len(piece)
 
 
-_vocabularies: WeakKeyDictionary[Runtime, llguidance.LLTokenizer] = WeakKeyDictionary()
+_vocabularies: WeakKeyDictionary[Runtime, dict[bool, llguidance.LLTokenizer]] = WeakKeyDictionary()
 
 
-def grammar_vocabulary(runtime: Runtime) -> llguidance.LLTokenizer:
+def grammar_vocabulary(runtime: Runtime, markers: bool = False) -> llguidance.LLTokenizer:
     """Made once for each model."""
     tokenizer = runtime.tokenizer
     if not tokenizer.end_ids:
         raise RushlightError("constrained output needs an end-of-text token, and this model has none")
-    if runtime not in _vocabularies:
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, runtime.spec.vocab_size))
-        _vocabularies[runtime] = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
-    return _vocabularies[runtime]
+    if markers not in (made := _vocabularies.setdefault(runtime, {})):
+        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, runtime.spec.vocab_size, markers))
+        made[markers] = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
+    return made[markers]
+
+
+def call_constraint(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: Sequence[int]) -> "Constraint":
+    specs, choice = function_specs(settings.get("tools")), settings.get("tool_choice", "auto")
+    if choice not in ("auto", "required"):
+        specs = [spec for spec in specs if spec["name"] == choice]
+    if not specs:
+        raise RushlightError(f"tool_choice is {choice!r}, and there is no such tool")
+    for rival in "regex", "grammar", "ignore_eos":
+        if settings.get(rival):
+            raise RushlightError(f"{rival} cannot be used with tools whose calls are held to their schemas")
+    syntax = (runtime.template and runtime.template.call_syntax()) or BARE_JSON
+    wanted = Wanted(
+        specs,
+        required=choice != "auto",
+        parallel=settings.get("parallel_tool_calls", True) and choice in ("auto", "required"),
+        answer=settings.get("json_schema"),
+        opened=open_thinking(runtime.tokenizer, prompt_ids),
+        may_think=settings.get("thinking") is not False,
+    )
+    try:
+        grammar = reply_grammar(syntax, wanted, runtime.tokenizer)
+    except (TypeError, ValueError, RecursionError):
+        raise RushlightError("cannot follow the tools' schemas: one of them is malformed") from None
+    return Constraint(grammar_vocabulary(runtime, markers=True), "tools' schemas", grammar)
 
 
 class Constraint:
@@ -82,7 +115,7 @@ class Constraint:
             if kind == "json_schema":
                 grammar = llguidance.LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": JSON_BLANKS})
             else:
-                grammar = llguidance.grammar_from(kind, text)
+                grammar = llguidance.grammar_from(kind if kind in ("regex", "grammar") else "lark", text)
         except (TypeError, ValueError, RecursionError) as error:
             raise self._failure(str(error)) from None
         limits = llguidance.LLParserLimits(verbose_errors=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rushlight.api.generation.settings import CONSTRAINTS
+from rushlight.api.generation.settings import CONSTRAINTS, offered_tools
 from rushlight.api.messages import parse_messages
 from rushlight.api.runtime import Runtime
 from rushlight.core.tensors.tensor import Floats
@@ -26,6 +26,7 @@ class Encoded:
     parts: list[list[int] | Floats]
     messages: list[Message] | None = None  # if the chat template made it, so that the output is the assistant's turn
     truncated: int = 0
+    continuing: bool = False  # it ends inside the assistant's answer
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -40,7 +41,7 @@ def encode_prompt(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any])
         if settings.get("raw") or settings.get("controls"):
             raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")
         messages = parse_messages(parts)
-        return Encoded([render(runtime, messages, settings)], messages)
+        return Encoded([render(runtime, messages, settings)], messages, continuing=bool(_start(messages, settings)))
     if wants_chat:
         raise RushlightError("a raw prompt has no place for a system message or tools")
     return Encoded(_encode_parts(runtime, parts, settings.get("controls", False)))
@@ -54,9 +55,25 @@ def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str,
             raise RushlightError("a system message is given twice: as a setting and as the first message")
         messages = [Message("system", settings["system"]), *messages]
     check_text("".join(message.content + message.thinking for message in messages))
-    # A constraint binds from the first token, which must then belong to the answer.
-    thinking = False if settings.keys() & CONSTRAINTS else settings.get("thinking")
-    return runtime.template.render(messages, tools=settings.get("tools") or None, thinking=thinking)
+    variables, effort = dict(settings.get("template_args", {})), settings.get("reasoning_effort")
+    thinking = settings.get("thinking", variables.get("enable_thinking", None if effort is None else effort != "none"))
+    if effort not in (None, "none"):
+        variables.setdefault("reasoning_effort", effort)
+    if settings.keys() & CONSTRAINTS and not offered_tools(settings):
+        thinking = False  # such a constraint binds from the first token, which must then belong to the answer
+    start = _start(messages, settings)
+    messages = messages[:-1] if settings.get("continue_reply") else messages
+    return runtime.template.render(
+        messages, tools=offered_tools(settings), thinking=thinking, variables=variables, start=start
+    )
+
+
+def _start(messages: Sequence[Message], settings: Mapping[str, Any]) -> str:
+    if not settings.get("continue_reply"):
+        return ""
+    if not messages or messages[-1].role != "assistant" or messages[-1].tool_calls:
+        raise RushlightError("there is no reply to continue: the last message should be the assistant's, with no calls")
+    return messages[-1].content
 
 
 def check_text(text: str) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rushlight.prompts.messages import Message
+from rushlight.prompts.protocol import CallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -26,6 +27,7 @@ class Chunk:
     thinking: str = ""
     id: int | None = None  # None in the last chunk, which only releases such text
     logprob: Logprob | None = None  # in the last chunk, that of the stop id
+    calls: tuple[CallDelta, ...] = ()  # more of the tool calls' arguments
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from rushlight.api.validation import validate
@@ -67,7 +67,12 @@ class Settings(TypedDict, total=False):
     grammar: str | None
     system: str | None
     tools: Annotated[list[dict[str, Any]], BeforeValidator(_unwrapped)] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
     thinking: bool | None
+    reasoning_effort: Annotated[str, Field(min_length=1, max_length=32)] | None
+    template_args: dict[str, JsonValue] | None
+    continue_reply: bool | None
     raw: bool | None
     controls: bool | None
     truncate: bool | None
@@ -92,3 +97,14 @@ def with_defaults(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> d
         return FALLBACK | checked({name: value for name, value in own.items() if name not in given}) | given
     except RushlightError as error:
         raise RushlightError(f"the model's default {error}") from None
+
+
+def offered_tools(settings: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    return None if settings.get("tool_choice") == "none" else settings.get("tools") or None
+
+
+def holds_calls(settings: Mapping[str, Any]) -> bool:
+    """Whether a grammar must hold the reply's tool calls to their schemas."""
+    tools, forced = offered_tools(settings), settings.get("tool_choice", "auto") not in ("auto", "none")
+    strict = any(isinstance(own := tool.get("function", tool), Mapping) and own.get("strict") for tool in tools or ())
+    return forced or strict or bool(tools and "json_schema" in settings)

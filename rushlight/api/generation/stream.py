@@ -10,13 +10,16 @@ from rushlight.api.generation import chains
 from rushlight.api.generation.checkpoints import chat_checkpoints
 from rushlight.api.generation.prompt import Encoded, Prompt, encode_prompt, fit, render
 from rushlight.api.generation.results import Chunk, Completion, FinishReason, Logprob, Timings
-from rushlight.api.generation.settings import CONSTRAINTS, with_defaults
+from rushlight.api.generation.settings import CONSTRAINTS, holds_calls, offered_tools, with_defaults
 from rushlight.api.generation.transcript import ExactText, PlainReader, Transcript
 from rushlight.api.runtime import Runtime
 from rushlight.core.engine.job import NO_ID, Job, Logprobs
 from rushlight.core.sampling import Stage
 from rushlight.errors import RushlightError
 from rushlight.prompts import Message, Reader
+from rushlight.prompts.reader import TaggedReader
+from rushlight.prompts.syntaxes import BARE_JSON
+from rushlight.prompts.tools import function_specs
 
 
 class Stream:
@@ -30,7 +33,7 @@ class Stream:
         self._context = runtime.context
         seed = settings.get("seed", -1)
         self.seed: int = secrets.randbits(32) if seed == -1 else seed
-        self._rules = chains.rules(runtime, settings)
+        self._rules = chains.rules(runtime, settings, first if isinstance(first := prompt.parts[-1], list) else ())
         stops, limit = settings.get("stop", ()), settings.get("max_tokens", -1)
         self._controls: dict[int, str] = {
             token: stop for stop in stops if (token := self._tokenizer.control_id(stop)) is not None
@@ -46,7 +49,9 @@ class Stream:
             checkpoints=_checkpoints(runtime, prompt, settings),
         )
         self.prompt_ids: list[int] = list(job.ids)
-        self._transcript = Transcript(self._reader(runtime, prompt, settings), stops)
+        self._transcript = Transcript(
+            self._reader(runtime, prompt, settings), stops, settings.get("parallel_tool_calls", True)
+        )
         self._delivered = 0
         job.on_token = self._transcript.hear
         weakref.finalize(self, job.cancel)
@@ -147,11 +152,13 @@ class Stream:
         )
 
     def _reader(self, runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> Reader:
-        tokenizer, tools = self._tokenizer, settings.get("tools") or None
+        tokenizer, tools = self._tokenizer, offered_tools(settings)
         if settings.keys() & CONSTRAINTS and not tools:
             return PlainReader(ExactText(tokenizer), tokenizer.end_ids)
         if prompt.messages is not None and runtime.template:
-            return runtime.template.reader(self.prompt_ids, tools=tools)
+            if holds_calls(settings) and runtime.template.call_syntax() is None:
+                return TaggedReader(tokenizer, self.prompt_ids, BARE_JSON, function_specs(tools))
+            return runtime.template.reader(self.prompt_ids, tools=tools, continuing=prompt.continuing)
         return PlainReader(tokenizer.stream([token for token in self.prompt_ids if token != NO_ID]), tokenizer.end_ids)
 
     def _close(self) -> Message:
@@ -174,6 +181,11 @@ def start_stream(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any], 
 
 
 def _checkpoints(runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> set[int] | None:
-    if prompt.messages is None or prompt.truncated or runtime.engine.model.layout.rewinds:
+    if (
+        prompt.messages is None
+        or prompt.truncated
+        or settings.get("continue_reply")
+        or runtime.engine.model.layout.rewinds
+    ):
         return None
     return chat_checkpoints(list(prompt.parts[0]), prompt.messages, lambda variant: render(runtime, variant, settings))

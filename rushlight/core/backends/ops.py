@@ -111,8 +111,8 @@ class Ops(Protocol):
     def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
         """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix, and one bias, per expert."""
 
-    def matrix_bytes(self, tensor: Tensor) -> int:
-        """The memory that loading this tensor takes."""
+    def plan_memory(self, tensors: Sequence[Tensor]) -> int:
+        """Told all of a model's matrices before any is loaded. Gives the host's memory that loading them will take."""
 
     def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
         """A function that gives some rows of a tensor, which stays in its file."""

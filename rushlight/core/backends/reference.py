@@ -109,8 +109,8 @@ class ReferenceOps:
         next(iter(tensors.values())).release()
         return Matrix(weight, bias)
 
-    def matrix_bytes(self, tensor: Tensor) -> int:
-        return 4 * tensor.rows * tensor.columns
+    def plan_memory(self, tensors: Sequence[Tensor]) -> int:
+        return sum(4 * tensor.rows * tensor.columns for tensor in tensors)
 
     def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
         return tensor.take

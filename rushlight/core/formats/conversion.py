@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.formats.repacking import merge_row_scales
+from rushlight.core.formats.repacking import merge_float_scales, merge_row_scales
 from rushlight.core.models.family import Family, split_name
 from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
@@ -29,11 +29,12 @@ KEPT_AS_F32 = (
 
 
 def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
-    config = family.settings(config)
+    quantization, config = config.section("quantization_config"), family.settings(config)
     own = {f"{family.architecture}.{key}": value for key, value in family.metadata(config).items()}
     metadata = {"general.architecture": family.architecture, **own, **source.metadata}
     header = Header(Checkpoint(metadata, {}))
     stored = merge_row_scales(source.tensors, config.integer("quantization_bit", 0, least=0))
+    stored = merge_float_scales(stored, quantization)
     # Some families number their blocks for multi-token prediction on from the others.
     drafting = range(header.layers, header.layers + config.integer("num_nextn_predict_layers", 0, least=0, most=64))
     stored = {name: x for name, x in stored.items() if not any(f".layers.{index}." in name for index in drafting)}

@@ -10,11 +10,10 @@ from gguf import GGUFValueType as ValueType
 
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
-from rushlight.core.formats.repacking import LOW_BIT_TYPES
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
-from rushlight.core.tensors.tensor import Tensor, TensorType
-from rushlight.errors import RushlightError, log
+from rushlight.core.tensors.tensor import Tensor
+from rushlight.errors import RushlightError
 
 MAX_KEYS = 10_000
 MAX_ITEMS = 1 << 22  # in all of a header's lists together; the largest vocabularies have about a million
@@ -91,19 +90,13 @@ class _Part(MappedFile):
         ]
         alignment = self.fields.integer("general.alignment", 32)
         start = self.position + -self.position % alignment
-        tensors, low_bit = {}, {}
+        tensors = {}
         for name, dimensions, kind, offset in entries:
             if name in tensors or offset % alignment:
                 raise self.damaged(f"tensor {quoted(name)} is listed twice or out of place")
-            shape = dimensions[::-1]
-            if kind in LOW_BIT_TYPES:  # placed as bytes
-                low_bit[name] = LOW_BIT_TYPES[kind], shape
-                kind, shape = TensorType.I8, LOW_BIT_TYPES[kind].stored_shape(shape)
-            tensors[name] = self.tensor(name, self.tensor_type(name, kind), shape, start + offset)
+            tensors[name] = self.tensor(name, self.tensor_type(name, kind), dimensions[::-1], start + offset)
         self.check_tensors(tensors.values())
-        for type_name in sorted({low.name for low, _ in low_bit.values()}):
-            log.warning("%s tensors have no kernel, so they are widened to Q4_0, with the same values", type_name)
-        return tensors | {name: low.widened(tensors[name], shape) for name, (low, shape) in low_bit.items()}
+        return tensors
 
 
 def read_gguf(path: Path) -> Checkpoint:

@@ -2,20 +2,23 @@
 
 import math
 import mmap
+import os
 import struct
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
+from rushlight.core.formats.truncation import survive_truncation
 from rushlight.core.tensors.fields import quoted
 from rushlight.core.tensors.tensor import StoredRows, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 MAX_TENSORS = 100_000
 MAX_RANK = 5
+TYPE_NUMBERS = frozenset(TensorType)
 MAX_TEXT_BYTES = 64 << 20
 
 # A read fault maps its neighbours too, up to a huge page, so that much around a tensor is released with it.
@@ -27,11 +30,23 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.version = self._version()
+        self.data = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        survive_truncation(self.data)
         self.size = len(self.data)
         self.position = 0
         self._needed = 0
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check(self) -> None:
+        """A file that is replaced by a rename stays as it was for those who have it open."""
+        if self._version() != self.version:
+            raise RushlightError(f"{self.path} was changed while it was in use; load the model again")
 
     def damaged(self, reason: str) -> RushlightError:
         return RushlightError(f"{self.path} is damaged: {reason}")
@@ -62,20 +77,23 @@ class MappedFile:
         return self.unpack(code * rank)
 
     def tensor_type(self, name: str, number: int) -> TensorType:
-        if number not in gguf.GGML_QUANT_SIZES:
-            raise RushlightError(f"{self.path}: tensor {quoted(name)} has type {number}, which is unknown or retired")
+        if number not in TYPE_NUMBERS:
+            why = "only ik_llama.cpp reads" if 133 <= number < 400 else "is unknown or retired"
+            raise RushlightError(f"{self.path}: tensor {quoted(name)} has type {number}, which {why}")
         return TensorType(number)
 
     def tensor(self, name: str, kind: TensorType, dimensions: Sequence[int], offset: int) -> Tensor:
         shape = tuple(dimensions) or (1,)
         plausible = len(shape) <= MAX_RANK and all(type(size) is int and 0 < size < 2**40 for size in shape)
-        if not plausible or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+        if not plausible or shape[-1] % kind.block_values:
             raise self.damaged(f"tensor {quoted(name)} of type {kind.name} cannot have shape {quoted(list(shape))}")
         width = row_bytes(kind, shape[-1])
         end = offset + math.prod(shape[:-1]) * width
         self._needed = max(self._needed, end)
         contents = np.frombuffer(self.data, np.uint8)[offset:end]
-        return Tensor(kind, shape, StoredRows(contents, width), lambda: self.release(offset, end))
+        return Tensor(
+            kind, shape, StoredRows(contents, width), lambda: self.release(offset, end), frozenset([self.check])
+        )
 
     def check_tensors(self, tensors: Iterable[Tensor], *, sharing: int = 1) -> None:
         """`sharing` is how many times over the tensors may cover the file, which bounds the memory that they take."""

@@ -1,11 +1,13 @@
-"""Integer weights in layouts that the rest of the program does not know, as Q8_0 and Q4_0. No value changes."""
+"""Weights that a folder keeps apart from their scales, as types that the rest of the program knows."""
 
+import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Bytes, Tensor, TensorType
 from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
@@ -41,31 +43,53 @@ def _row_scaled(name: str, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
             values = np.stack([values >> 4, values & 15], axis=-1) ^ np.uint8(8)
         return _blocks(scales.floats()[start:stop].astype(np.float16).view(np.uint8).reshape(-1, 1, 2), values, kind)
 
-    return Tensor(kind, (codes.rows, columns), read, codes.release)
+    return replace(codes, type=kind, shape=(codes.rows, columns), read=read)
 
 
-@dataclass(frozen=True)
-class LowBitType:
-    """A GGUF type that the gguf package cannot decode. A block is a half-precision scale, then 16 bytes of codes."""
-
-    name: str
-    bits: int
-    levels: tuple[int, ...]  # weight = scale * levels[code], lowest bits first
-
-    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        blocks, rest = divmod(shape[-1] * self.bits, 128)
-        return (*shape[:-1], 0 if rest else 18 * blocks)
-
-    def widened(self, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
-        nibbles, shifts = (np.array(self.levels) + 8).astype(np.uint8), np.arange(0, 8, self.bits, dtype=np.uint8)
-
-        def read(start: int, stop: int) -> Bytes:
-            rows = stored.read(start, stop)
-            blocks = rows.reshape(len(rows), -1, 18)
-            codes = blocks[..., 2:, None] >> shifts & (len(nibbles) - 1)
-            return _blocks(blocks[..., :2], nibbles[codes], TensorType.Q4_0)
-
-        return Tensor(TensorType.Q4_0, shape, read, stored.release)
+def merge_float_scales(tensors: Mapping[str, Tensor], quantization: Fields) -> dict[str, Tensor]:
+    """MXFP4's NAME_blocks with NAME_scales, and FP8's NAME with NAME_scale_inv or NAME_scale."""
+    merged = {name: x for name, x in tensors.items() if not re.search(r"(input|activation|\.[kv])_scale$", name)}
+    for name, tensor in tensors.items():
+        if (stem := name.removesuffix("_blocks")) != name and f"{stem}_scales" in merged:
+            merged[stem] = _mxfp4(name, merged.pop(name), merged.pop(f"{stem}_scales"))
+        elif tensor.type == TensorType.F8_E4M3:
+            found = [merged.pop(name + suffix) for suffix in ("_scale_inv", "_scale") if name + suffix in merged]
+            if len(found) != 1 or found[0].type not in PLAIN_TYPES:
+                raise RushlightError(f"the FP8 tensor {quoted(name)} should have one tensor of scales, as floats")
+            merged[name] = _fp8(name, tensor, found[0], quantization)
+    return merged
 
 
-LOW_BIT_TYPES = {41: LowBitType("Q1_0", 1, (-1, 1)), 42: LowBitType("Q2_0", 2, (-1, 0, 1, 2))}
+def _mxfp4(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
+    """No value changes. A folder's byte j holds values 2j and 2j + 1, and GGUF's j and j + 16."""
+    if codes.shape != (*exponents.shape, 16) or {codes.type, exponents.type} != {TensorType.I8}:
+        raise RushlightError(f"tensor {quoted(name)} is not blocks of 16 bytes with one byte of scale for each")
+    blocks = exponents.columns
+
+    def read(start: int, stop: int) -> Bytes:
+        pairs = codes.read(start * blocks, stop * blocks)
+        values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 32)
+        packed = values[:, :16] | values[:, 16:] << np.uint8(4)
+        return np.hstack([exponents.read(start, stop).reshape(-1, 1), packed]).reshape(stop - start, -1)
+
+    return replace(codes, type=TensorType.MXFP4, shape=(*exponents.shape[:-1], 32 * blocks), read=read)
+
+
+def _fp8(name: str, codes: Tensor, scales: Tensor, quantization: Fields) -> Tensor:
+    """As halves, since no GGUF type has these scales: one for the matrix, for each row, or for each tile."""
+    *stack, rows, columns = (1, *codes.shape)
+    count = math.prod(stack)
+    across = scales.columns if len(scales.shape) == len(codes.shape) else 1
+    down, rest = divmod(scales.rows * scales.columns, count * across)
+    tile = [-(-rows // max(down, 1)), -(-columns // across)]
+    if "weight_block_size" in quantization and down * across > 1:
+        tile = quantization.integers("weight_block_size", 2, least=1)
+    if rest or (down, across) != (-(-rows // tile[0]), -(-columns // tile[1])):
+        raise RushlightError(f"the scales of tensor {quoted(name)} do not cover it")
+
+    def read(start: int, stop: int) -> Bytes:
+        matrix, row = np.divmod(np.arange(start, stop), rows)
+        own = scales.floats().reshape(count, down, across)[matrix, row // tile[0]][:, np.arange(columns) // tile[1]]
+        return np.ascontiguousarray(codes.decode(codes.read(start, stop)) * own, np.float16).view(np.uint8)
+
+    return replace(codes, type=TensorType.F16, read=read)

@@ -7,8 +7,8 @@ from rushlight.core.tensors.fields import Fields, parse_json, quoted
 from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 
-TYPES = {name: TensorType[name] for name in ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8")}
-TYPES |= {"U8": TensorType.I8, "BOOL": TensorType.I8}  # saved attention masks, which are never read
+TYPES = {name: TensorType[name] for name in ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "F8_E4M3")}
+TYPES |= {"U8": TensorType.I8, "BOOL": TensorType.I8}  # MXFP4's bytes, and saved attention masks
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

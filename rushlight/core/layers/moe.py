@@ -24,11 +24,11 @@ class MoE:
     expert_output: RowSpec | None = None
 
     def build(self, w: Weights) -> Layer:
+        to_router, before, after = (optional(x, w) for x in (self.router_input, self.expert_input, self.expert_output))
         ops, router = w.ops, w.linear(self.hidden, {"ffn_gate_inp": self.experts})
         bias = w.vector(w.floats("exp_probs_b.bias", self.experts)) if self.biased else None
         scales = w.vector(w.floats("ffn_down_exps.scale", self.experts)) if self.scaled else None
         experts, shared = self.expert.build_experts(w, self.experts), self.shared.build(w) if self.shared else None
-        to_router, before, after = (optional(x, w) for x in (self.router_input, self.expert_input, self.expert_output))
 
         def moe(x: Rows, p: Pass) -> Rows:
             routes = ops.route(router(to_router(x)), self.routing, bias, scales)

@@ -3,6 +3,7 @@
 A dry build reads and loads nothing. It only fills in an `Inventory`.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar, cast
@@ -50,11 +51,16 @@ class Inventory:
 @dataclass(frozen=True)
 class Linear:
     ops: Ops
+    inputs: int
     matrix: Matrix
     lora: tuple[Matrix, Matrix] | None = None  # A and B, kept apart so that the base stays as stored
+    scales: Matrix | None = None  # of one column of zeros, with the scales as its bias, since each expert has its own
 
     def __call__(self, x: Rows, routes: Routes | None = None) -> Rows:
         y = self.ops.linear(x, self.matrix, routes)
+        if self.scales is not None:
+            column = self.ops.split(x, [1, self.inputs - 1])[0]
+            y = self.ops.map(operator.mul, y, self.ops.linear(column, self.scales, routes))
         if self.lora is None:
             return y
         a, b = self.lora
@@ -133,7 +139,11 @@ class Weights:
         }
         self.inventory.matrices |= tensors
         bias, lora = self._bias(outputs, experts), None if experts else self._lora(inputs, outputs)
-        return Linear(self.ops, self.backend and self.backend.matrix(tensors, bias), lora)
+        scales, scaler = self._scales(outputs, experts), None
+        if scales is not None and self.backend:
+            bias = None if bias is None else bias / scales
+            scaler = self.backend.matrix({"scales": Tensor.from_floats(np.zeros((*scales.shape, 1)))}, scales)
+        return Linear(self.ops, inputs, self.backend and self.backend.matrix(tensors, bias), lora, scaler)
 
     def linear_by_head(self, heads: int, inputs: int, name: str, outputs: int) -> RowFunction:
         ops, matrix = self.ops, self.linear(inputs, {name: outputs}, (heads,)).matrix
@@ -148,7 +158,9 @@ class Weights:
         return Weights(self.backend, own).linear(inputs, {name: own[f"{name}.weight"].rows})
 
     def constant_linear(self, matrix: Floats) -> Linear:
-        return Linear(self.ops, self.backend and self.backend.matrix({"constant": Tensor.from_floats(matrix)}))
+        return Linear(
+            self.ops, matrix.shape[1], self.backend and self.backend.matrix({"constant": Tensor.from_floats(matrix)})
+        )
 
     def input(self, key: Key, make: Callable[[Key], Input]) -> Input:
         """Layers that ask with equal keys share one."""
@@ -180,6 +192,20 @@ class Weights:
             for name, rows in outputs.items()
         ]
         return np.concatenate(parts, axis=-1)
+
+    def _scales(self, outputs: Mapping[str, int], experts: tuple[int, ...]) -> Floats | None:
+        """An NVFP4 or F8 matrix may have a factor for its result. A layer may have claimed it for a use of its own."""
+        self.ignore(*(f"{name}.input_scale" for name in outputs))  # for engines that round their inputs to those types
+        scaled = [
+            name
+            for name in outputs
+            if f"{name}.scale" in self and f"{self.prefix}{name}.scale" not in self.inventory.names
+        ]
+        if not scaled:
+            return None
+        count = experts[0] if experts else 1
+        each = [self.flat(f"{name}.scale", count) if name in scaled else np.ones(count, np.float32) for name in outputs]
+        return np.stack(each, axis=-1).repeat(list(outputs.values()), axis=-1).reshape(*experts, -1)
 
     def _lora(self, inputs: int, outputs: Mapping[str, int]) -> tuple[Matrix, Matrix] | None:
         narrow, widen, before = [], [], 0

@@ -24,7 +24,7 @@ class Transformer:
 
     def __init__(self, ops: Ops, spec: ModelSpec, tensors: Mapping[str, Tensor], cache_type: CacheType = "f16") -> None:
         self.ops, self.spec = ops, spec
-        require_memory(sum(map(ops.matrix_bytes, spec.inventory(tensors).matrices.values())), "this model")
+        require_memory(ops.plan_memory(list(spec.inventory(tensors).matrices.values())), "this model")
         w = self.weights = Weights(ops, tensors, spec.new_inventory(cache_type))
         embed, last = spec.embed.build(w), len(spec.layers) - 1
         layers = [layer.build(w.of_layer(index, last=index == last)) for index, layer in enumerate(spec.layers)]
@@ -42,6 +42,7 @@ class Transformer:
 
         self._hidden = {precise: ops.compile(hidden, high_precision=precise) for precise in (False, True)}
         self._logits = ops.compile(lambda *rows: head()(hidden(*rows)))
+        self._checks = {check for tensor in tensors.values() for check in tensor.checks}
         self._inputs, self.layout = inputs, w.inventory.layout
         self.check, self.look_up = embed.tables.check, embed.tables.look_up
         self._start = with_prefix(ops.new_state(self.layout), w)
@@ -59,7 +60,10 @@ class Transformer:
 
     def _run(self, program: Program, batch: Sequence[SequenceInput]) -> Handle:
         spans = [span_of(self.spec, sequence) for sequence in batch]
-        return program(spans, *input_rows(self.spec, self._inputs, batch))
+        result = program(spans, *input_rows(self.spec, self._inputs, batch))
+        for check in self._checks:  # afterwards, since weights are read from their files all through the pass
+            check()
+        return result
 
 
 def _build_head(spec: ModelSpec, w: Weights) -> RowFunction:

@@ -8,7 +8,6 @@ on a few rows, gives the divergence of every choice. Picking the best is a knaps
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-import gguf
 import numpy as np
 
 from rushlight.core.quant.calibrate import Encoder
@@ -18,6 +17,7 @@ from rushlight.core.quant.gptq import GPTQ, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, fits, head_name, matrices
 from rushlight.core.tensors import views
+from rushlight.core.tensors.decoding import decoded
 from rushlight.core.tensors.tensor import Floats, Tensor
 from rushlight.core.tensors.tensor import TensorType as T
 
@@ -58,7 +58,7 @@ class _Trials(CalibrationOps):
         rows = checked_floats(name, matrix, np.concatenate([matrix.read(row, row + 1) for row in picked]), PROBE)
         gptq = gptq or GPTQ(np.eye(matrix.columns, dtype=np.float32))
         for kind in choices(matrix):
-            self.errors[name][kind] += gptq.cost(rows - gguf.dequantize(gptq.encode(rows, kind), kind))  # type: ignore[assignment]
+            self.errors[name][kind] += gptq.cost(rows - decoded(gptq.encode(rows, kind), kind))  # type: ignore[assignment]
 
 
 def measured_divergences(model: Layerwise, probing: Layerwise, encoder: Encoder) -> Divergences:

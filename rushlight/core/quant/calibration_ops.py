@@ -95,6 +95,9 @@ class CalibrationOps:
     def matrix(self, tensors: Tensors, bias: Floats | None = None) -> tuple[Tensors, Floats | None]:
         return tensors, bias
 
+    def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
+        return self.backend.table(tensor)
+
     def vector(self, values: Floats) -> _Vector:
         return _Vector(self.backend.vector(values), values)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 
 from rushlight.core.quant import kernels, search
@@ -18,7 +17,9 @@ FIXED_RULE = (TensorType.Q4_0, TensorType.Q4_1, TensorType.Q5_0, TensorType.Q5_1
 def encode(rows: Floats, kind: TensorType, importance: Floats | None = None) -> Bytes:
     """[rows, bytes of a row]. `importance` says what an error in each column costs."""
     if kind not in FORMATS:
-        return gguf.quantize(rows, kind).view(np.uint8)
+        import gguf
+
+        return gguf.quantize(rows, gguf.GGMLQuantizationType(kind)).view(np.uint8)
     block = FORMATS[kind]
     if rows.shape[1] % block.size or (importance is not None and importance.shape != rows.shape[1:]):
         raise ValueError("rows must be whole blocks, with one importance for each column")

@@ -116,7 +116,7 @@ def pack(
         if block.m_at is not None:
             (out + block.m_at).of(U16)[0] = to_half(m[index] * block.m_sign)
         for integers, length, parts, signed in (
-            (codes, block.size, block.codes, block.signed_codes),
+            (codes, block.size, block.planes, block.signed_codes),
             (scales, groups, block.scales, block.signed_scales),
             (minima, groups, block.minima, False),
         ):

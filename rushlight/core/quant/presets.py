@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import gguf
-
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tensors.tensor import Tensor
 from rushlight.core.tensors.tensor import TensorType as T
@@ -44,7 +42,7 @@ def main_type(preset: str) -> T:
 
 
 def fits(kind: T, tensor: Tensor) -> bool:
-    return tensor.columns % gguf.GGML_QUANT_SIZES[kind][0] == 0
+    return tensor.columns % kind.block_values == 0
 
 
 def role(name: str) -> str:

@@ -35,7 +35,7 @@ class QuantizeReport:
 def codes_of(block: BlockFormat, stored: Bytes) -> Bytes:
     blocks = stored.reshape(-1, block.nbytes)
     codes = np.zeros((len(blocks), block.size), np.uint8)
-    for number, part in enumerate(block.codes):
+    for number, part in enumerate(block.planes):
         places, shifts = np.array([part.place(index) for index in range(block.size)], np.uint8).T
         codes |= (blocks[:, places] >> shifts & 2**part.width - 1) << width(block.codes[:number])
     return codes ^ np.uint8(128 * block.signed_codes)
@@ -59,7 +59,7 @@ def report_on(
         if source and name in source and source[name].shape == tensor.shape and len(tensor.shape) > 1:
             stored, original = _sample(tensor), source[name].decode(_sample(source[name])).astype(np.float64)
             error = float(np.linalg.norm(tensor.decode(stored) - original) / (np.linalg.norm(original) or 1))
-            if block := FORMATS.get(tensor.type):
+            if (block := FORMATS.get(tensor.type)) and block.planes:
                 used = np.bincount(codes_of(block, stored).ravel(), minlength=2 ** width(block.codes))
                 counts[tensor.type.name] = counts.get(tensor.type.name, 0) + used * tensor.rows
         wanted = fallbacks[name].name if name in fallbacks else None

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from rushlight.core.tensors.decoding import NOT_WEIGHTS, decoded
 from rushlight.core.tensors.fields import quoted
+from rushlight.core.tensors.types import TensorType
 from rushlight.errors import RushlightError
 
 __all__ = ["Bytes", "Floats", "Ints", "StoredRows", "Tensor", "TensorType", "check_types", "row_bytes"]
@@ -23,8 +22,7 @@ SLAB_VALUES = 1 << 23  # what `Tensor.slabs` hands out at once: 32 MB as floats
 
 
 def row_bytes(kind: TensorType, columns: int) -> int:
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    return columns // block_values * block_bytes
+    return columns // kind.block_values * kind.block_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +47,12 @@ class Tensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes]  # rows start..stop as stored: [stop - start, row bytes]
     release: Callable[[], None] = lambda: None  # gives the file's mapped pages back to the system
+    checks: frozenset[Callable[[], None]] = frozenset()  # each raises if a file that it reads from has changed
 
     @classmethod
-    def from_bytes(
-        cls, kind: TensorType, shape: tuple[int, ...], data: Bytes, release: Callable[[], None] = lambda: None
-    ) -> "Tensor":
+    def from_bytes(cls, kind: TensorType, shape: tuple[int, ...], data: Bytes) -> "Tensor":
         rows = data.reshape(math.prod(shape[:-1]), row_bytes(kind, shape[-1]))
-        return cls(kind, shape, StoredRows(rows, rows.shape[1]), release)
+        return cls(kind, shape, StoredRows(rows, rows.shape[1]))
 
     @classmethod
     def from_floats(cls, values: NDArray[np.floating]) -> "Tensor":
@@ -79,11 +76,12 @@ class Tensor:
         for start in range(0, self.rows, step):
             yield start, min(start + step, self.rows)
             self.release()
+            for check in self.checks:
+                check()
 
     def decode(self, stored: Bytes) -> Floats:
         """Stored rows of this tensor as [rows, columns] floats."""
-        values: Floats = gguf.dequantize(np.ascontiguousarray(stored), self.type)
-        return values
+        return decoded(stored, self.type)
 
     def floats(self) -> Floats:
         return self.decode(self.read(0, self.rows)).reshape(self.shape)
@@ -99,14 +97,5 @@ class Tensor:
 
 def check_types(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if not _decodes(tensor.type):
+        if tensor.type in NOT_WEIGHTS:
             raise RushlightError(f"tensor {quoted(name)} has type {tensor.type.name}, which cannot be decoded")
-
-
-@cache
-def _decodes(kind: TensorType) -> bool:
-    try:
-        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
-    except NotImplementedError:
-        return False
-    return True

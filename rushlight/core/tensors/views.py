@@ -39,7 +39,11 @@ def selected(tensor: Tensor, order: Ints) -> Tensor:
 def _by_expert(start: int, stop: int, rows: int, read: Callable[[int, int, int], Bytes]) -> Bytes:
     """Rows start..stop of a stack of matrices, from `read(matrix, start, stop)`."""
     touched = range(start // rows, -(-stop // rows))
-    pieces = [read(i, max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
+    return _together([read(i, max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched])
+
+
+def _together(pieces: list[Bytes]) -> Bytes:
+    """A lone piece stays in its file."""
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
@@ -86,7 +90,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
     def read(start: int, stop: int) -> Bytes:
         touched = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-        return np.concatenate(
+        return _together(
             [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in touched]
         )
 
@@ -94,7 +98,8 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         for part in parts:
             part.release()
 
-    return Tensor(parts[0].type, (starts[-1], parts[0].columns), read, release)
+    checks = frozenset(check for part in parts for check in part.checks)
+    return Tensor(parts[0].type, (starts[-1], parts[0].columns), read, release, checks)
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:

@@ -28,11 +28,11 @@ def guard_pages(monkeypatch):
     for module in (backend, planning, recording):
         monkeypatch.setattr(module, "allocate", lambda size: guarded(size, next(sides)))
     monkeypatch.setattr(memory.Arena, "take", lambda self, size: guarded(size))
-    repack = matrices.MatrixLoader._repack
+    copied = matrices.MatrixLoader._copied
 
-    def repack_from_guarded(self, tensor, stored, *rest):
+    def copied_from_guarded(self, stored, *rest):
         copy = guarded(stored.size).reshape(stored.shape)
         copy[...] = stored
-        repack(self, tensor, copy, *rest)
+        return copied(self, copy, *rest)
 
-    monkeypatch.setattr(matrices.MatrixLoader, "_repack", repack_from_guarded)
+    monkeypatch.setattr(matrices.MatrixLoader, "_copied", copied_from_guarded)

@@ -27,11 +27,20 @@ def normal(*shape, seed=0):
 
 def random_tensor(kind, *shape):
     """Quantized blocks are random bits, so that every code and scale occurs."""
+    if kind == TensorType.F8_E4M3:
+        codes = np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+        return Tensor.from_bytes(kind, shape, np.where(codes & 127 == 127, 0, codes))
     if kind not in FORMATS:
         return Tensor.from_bytes(kind, shape, gguf.quantize(normal(*shape), kind).view(np.uint8))
     form, rng = FORMATS[kind], np.random.default_rng(shape)
     blocks = rng.integers(0, 256, (np.prod(shape) // form.size, form.nbytes), np.uint8)
-    for at in {form.d_at, form.m_at} - {None}:
+    if kind == TensorType.MXFP4:
+        blocks[:, 0] = 120 + blocks[:, 0] % 4
+    elif kind == TensorType.NVFP4:
+        blocks[:, :4] &= 127
+    elif kind == TensorType.IQ1_M:  # the top of its scattered half
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x20
+    for at in {form.d_at, form.m_at} - {None} if len(form.d) == 1 else ():
         blocks[:, at : at + 2] = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
     return Tensor.from_bytes(kind, shape, blocks)
 
@@ -63,17 +72,21 @@ def whole_bytes(rows, columns):
 
 @pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 def test_quantized_product(native, kind):
-    build = product(random_tensor(kind, 75, 512), bias=normal(75))
-    assert_agree(native, build, whole_bytes(11, 512))
-    assert_agree(native, build, normal(9, 512), tolerance=0.01)
+    tensor, x = random_tensor(kind, 75, 768), normal(7, 768)
+    together = run(native, product(tensor), x)
+    for native.loader.interleave in True, False:
+        assert np.array_equal(run(native, product(tensor), x[:1]), together[:1])
+        assert np.array_equal(run(native, product(tensor), x[1:]), together[1:])
+    build = product(tensor, bias=normal(75))
+    assert_agree(native, build, whole_bytes(11, 768))
+    assert_agree(native, build, normal(9, 768), tolerance=0.01)
+    each_weight, wanted = run(native, product(tensor), 127 * np.eye(768, dtype=np.float32)).T / 127, tensor.floats()
+    np.testing.assert_allclose(each_weight, wanted, rtol=3e-7, atol=3e-7 * wanted.max() * bool(FORMATS[kind].m_at))
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 2e-6), ("F16", 2e-4), ("BF16", 2e-4), ("TQ2_0", 5e-4)])
-def test_float_and_widened_products(native, kind, tolerance):
-    columns = 256 if kind == "TQ2_0" else 173
-    assert_agree(
-        native, product(random_tensor(TensorType[kind], 41, columns)), normal(11, columns), tolerance=tolerance
-    )
+@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 2e-6), ("F16", 2e-4), ("BF16", 2e-4), ("F8_E4M3", 2e-6)])
+def test_float_products(native, kind, tolerance):
+    assert_agree(native, product(random_tensor(TensorType[kind], 41, 173)), normal(11, 173), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("kind", [TensorType.Q8_0, TensorType.Q4_0, TensorType.F16], ids=lambda kind: kind.name)
@@ -256,9 +269,9 @@ def test_attention_in_both_directions(native, window):
 @pytest.mark.parametrize(
     "kind", [*FORMATS, TensorType.F32, TensorType.F16, TensorType.BF16], ids=lambda kind: kind.name
 )
-def test_table_rows_equal_the_gguf_package_s(native, kind):
+def test_table_rows_equal_the_reference_s(native, kind):
     tensor = random_tensor(kind, 9, 512 if kind in FORMATS else 45)
-    assert np.array_equal(native.table(tensor)([8, 0, 3]), gguf.dequantize(tensor.read(0, 9), kind)[[8, 0, 3]])
+    assert np.array_equal(native.table(tensor)([8, 0, 3]), tensor.floats()[[8, 0, 3]])
 
 
 def test_high_precision_keeps_what_eight_bit_inputs_lose(native):

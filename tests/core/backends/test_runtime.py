@@ -89,7 +89,7 @@ def test_every_item_runs_exactly_once(threads):
         pool.run_items(compiler.kernel(count_visit), items, address(visits))
         wanted[:items] += 1
         assert np.array_equal(visits, wanted)
-    assert not pool.awake.is_set()  # so idle threads sleep
+    assert not pool.running  # so idle threads sleep
     pool.close()
     assert not any(worker.is_alive() for worker in pool.workers)
 
@@ -139,7 +139,9 @@ def test_the_avx_vnni_product_compiles_even_where_it_cannot_run():
     target = replace(target, triple=choose_target().triple, features=",".join(f"+{name}" for name in target.needs))
     compiler = Compiler(target)
     for kind, instruction in [(TensorType.IQ4_NL, "vpdpbusd"), (TensorType.F16, "vpdpwssd")]:
-        code = compiler.machine.emit_assembly(compiler.optimised(matmul, {"layout": layout_for(kind, target)}, "test"))
+        code = compiler.machine.emit_assembly(
+            compiler.optimised(matmul, {"layout": layout_for(kind, target), "blocks": 8}, "test")
+        )
         assert f"{{vex}}\t{instruction}" in code
         assert "zmm" not in code
 

@@ -49,13 +49,12 @@ def test_every_tensor_type_opens(kind, tmp_path):
         assert np.array_equal(tensor.take([2, 0]), gguf.dequantize(stored, kind)[[2, 0]])
 
 
-@pytest.mark.parametrize(("name", "number"), [("Q1_0", 41), ("Q2_0", 42)])
-def test_types_that_the_gguf_package_cannot_decode_equal_ggml(name, number, tmp_path, caplog):
+@pytest.mark.parametrize(("name", "number"), [("Q1_0", 41), ("Q2_0", 42), ("F8_E4M3", 43)])
+def test_types_that_the_gguf_package_cannot_decode_equal_ggml(name, number, tmp_path):
     recorded = np.load(FAMILIES.parent / "low_bit_blocks.npz")
     header = struct.pack("<4sIQQ", b"GGUF", 3, 1, 0) + struct.pack("<Q1sIQQIQ", 1, b"w", 2, 256, 3, number, 0)
     (tmp_path / "m").write_bytes(header.ljust(96, b"\0") + recorded[f"{name} stored"].tobytes())
     assert np.array_equal(open_checkpoint(tmp_path / "m").tensors["w"].floats(), recorded[f"{name} values"])
-    assert f"{name} tensors have no kernel" in caplog.text
 
 
 def with_version(version, tmp_path):

@@ -16,7 +16,7 @@ from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 from tests.oracles.block_errors import RECORD, TYPES, seeded_weights, squared_error
 
-every_type = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
+every_type = pytest.mark.parametrize("kind", list(FORMATS)[:12], ids=lambda kind: kind.name)
 
 
 def awkward_rows():

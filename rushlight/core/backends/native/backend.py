@@ -12,7 +12,7 @@ from rushlight.core.backends.native.compiler import Kernel, Source, compiler_for
 from rushlight.core.backends.native.kernels import attention as attention_kernels
 from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows, sparse
 from rushlight.core.backends.native.layout import InputFormat
-from rushlight.core.backends.native.matrices import Matrix, MatrixLoader
+from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part, grid_words
 from rushlight.core.backends.native.memory import allocate
 from rushlight.core.backends.native.pool import pool_for
 from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
@@ -50,8 +50,8 @@ class NativeOps:
     def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
         return self.loader.load(list(tensors.values()), bias)
 
-    def matrix_bytes(self, tensor: Tensor) -> int:
-        return self.loader.nbytes(tensor)
+    def plan_memory(self, tensors: Sequence[Tensor]) -> int:
+        return self.loader.plan(tensors)
 
     def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
         return self.loader.table(tensor)
@@ -88,31 +88,30 @@ class NativeOps:
         for form in dict.fromkeys(part.layout.inputs for part in matrix.parts):
             encoded[form] = Rows.new(x.extent, -(-x.width // form.run) * form.run_words)
             self._by_row(matmul.encode_inputs, x.extent, x, encoded[form], columns=x.width, form=form)
-        out, groups = Rows.new(x.extent, matrix.outputs), x.extent.words[1:]
+        out = Rows.new(x.extent, matrix.outputs)
         for part in matrix.parts:  # in order, since each one's last panel may run over into the next one's outputs
-            expert_count, panels, blocks, _ = part.data.shape
-            _require(expert_count >= x.extent.experts, "linear")
+            _require(len(part.addresses) >= x.extent.experts, "linear")
             own = Rows(out.buffer, matrix.outputs - part.first_output, part.first_output)
-            label = f"matmul {part.layout.type.name} {matrix.inputs} -> {panels * part.layout.panel}"
-            kernel = self.compiler.kernel(matmul.matmul, layout=part.layout)
-            arguments = groups[1:], part.data, part.bias, panels, blocks, encoded[part.layout.inputs], own
-            self.batch.step(label, groups, panels, kernel, *arguments)
+            self._multiply(encoded[part.layout.inputs], part, own)
         self.batch.row_work += matrix.inputs * matrix.outputs
         return out
 
+    def _multiply(self, encoded: Rows, part: Part, out: Rows, heads: int = 1) -> None:
+        layout, groups, panels = part.layout, encoded.extent.words[1:], part.addresses.shape[1]
+        label = f"matmul {layout.type.name} {part.blocks * layout.block} -> {heads * panels * layout.panel}"
+        kernel = self.compiler.kernel(matmul.matmul, layout=layout, blocks=part.blocks)
+        arguments = groups[1:], part.addresses, part.bias, grid_words(layout.type), heads * panels, panels, encoded, out
+        self.batch.step(label, groups, heads * panels, kernel, *arguments)
+        self.batch.kept.append(part)
+
     def linear_by_head(self, x: Rows, matrix: Matrix) -> Rows:
-        (part,), groups = matrix.parts, x.extent.words[1:]
-        (heads, panels, blocks, _), form = part.data.shape, part.layout.inputs
+        (part,) = matrix.parts
+        (heads, panels), form = part.addresses.shape, part.layout.inputs
         _require(x.width == heads * matrix.inputs, "linear_by_head")
         encoded = Rows.new(x.extent, heads * -(-matrix.inputs // form.run) * form.run_words)
         self._by_row(matmul.encode_heads, x.extent, x, encoded, heads, columns=matrix.inputs, form=form)
         padded = panels * part.layout.panel
-        out, kernel = (
-            Rows.new(x.extent, heads * padded),
-            self.compiler.kernel(matmul.matmul_by_head, layout=part.layout),
-        )
-        arguments = groups[1:], part.data, part.bias, heads * panels, blocks, encoded, out, heads
-        self.batch.step(f"matmul by head {part.layout.type.name}", groups, heads * panels, kernel, *arguments)
+        self._multiply(encoded, part, out := Rows.new(x.extent, heads * padded), heads)
         return out if padded == matrix.outputs else self._from_heads(out, heads, 0, matrix.outputs)
 
     def add(self, x: Rows, y: Rows, scale: float = 1.0) -> Rows:

@@ -65,11 +65,11 @@ def _pair_products(a: Value, b: Value) -> Value:
 class Dot:
     """Adds up, in each 32-bit lane, the dot products of words: two 16-bit integers, or four bytes.
 
-    `bits` is the width of the weights. Those narrower than a byte are unsigned. Byte inputs lie in -127..127.
+    Bytes of weights lie in 0..`largest`, or in -128..127 where that is None. Bytes of inputs lie in -127..127.
     """
 
-    def __init__(self, start: Value, bits: int) -> None:
-        self.sums, self.bits = start, bits
+    def __init__(self, start: Value, bits: int, largest: int | None = None) -> None:
+        self.sums, self.bits, self.largest = start, bits, largest
         self.pairs: list[Value] = []  # 16-bit sums of pairs, which are widened only when one more could overflow
         self.count = 0
 
@@ -84,7 +84,7 @@ class Dot:
             self.sums = _by_register(pinned, self.sums + _pair_products(w, x))
         elif isa in PAIRWISE:
             self._add_pairs(w, x)
-        elif isa == "neon" and self.bits <= 8:
+        elif isa == "neon" and self.bits == 8:
             self.sums = _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, self.sums, w, x)
         else:
             for low in range(0, 32, element.bits):
@@ -95,12 +95,12 @@ class Dot:
 
     def _add_pairs(self, w: Value, x: Value) -> None:
         """Each sum is pinned: left alone, LLVM computes all the products first, and runs out of registers."""
-        if self.bits == 8:  # 255 * 127 * 2 would overflow, so the inputs take the signs
+        if self.largest is None:  # 255 * 127 * 2 would overflow, so the inputs take the signs
             x = _instruction("llvm.x86.avx2.psign.b", I8, x, w) if target().isa == "avx2" else where(w < 0, -x, x)
             w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
         self.pairs = [_by_register(pinned, sum(self.pairs, _pair_products(w, x)))]
         self.count += 1
-        if self.count == 32767 // (2 * 127 * min(2**self.bits - 1, 128)):
+        if self.count == 32767 // (2 * 127 * (self.largest or 128)):
             self.total()
 
     def total(self) -> Value:
@@ -112,7 +112,7 @@ class Dot:
 
 def look_up(table: Sequence[int], words: Value) -> Value:
     """Replaces each byte of the words, a number below 16, by its entry in the table."""
-    codes, lanes = words.view(U8), target().lanes
+    codes, lanes, table = words.view(U8), target().lanes, [*table, *[0] * (16 - len(table))]
     if target().portable:
         entries = scratch(U8, 16)
         entries[0, 16] = (U8 * 16)([entry & 255 for entry in table])
@@ -120,6 +120,27 @@ def look_up(table: Sequence[int], words: Value) -> Value:
     names = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}
     repeated = codes.type([entry & 255 for entry in table] * (len(codes) // 16))
     return _instruction(f"llvm.{names[lanes]}", U8, repeated, codes).view(words.type)
+
+
+def transposed_words(rows: Sequence[Pointer]) -> list[Value]:
+    """The four words at each address, as four vectors with a lane for each address.
+
+    Loading into parts of a register is nearly free, and leaves only shuffles within those parts.
+    """
+
+    def zipped(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+        return a.shuffle([part + pick % 4 + pick // 4 * len(a) for part in range(0, len(a), 4) for pick in picks], b)
+
+    def joined(parts: list[Value]) -> Value:
+        if len(parts) == 2:  # a blend of broadcasts, since Zen inserts at half that rate
+            return pinned(
+                join([parts[0], parts[0]]).shuffle([0, 1, 2, 3, 12, 13, 14, 15], pinned(join([parts[1], parts[1]])))
+            )
+        return pinned(join(parts)) if len(parts) > 1 else parts[0]
+
+    a, b, c, d = (joined([row.of(U32)[0, 4] for row in rows[first::4]]) for first in range(4))
+    halves = [(zipped(a, b, picks), zipped(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [zipped(*pair, picks) for pair in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def from_half(bits: Value) -> Value:

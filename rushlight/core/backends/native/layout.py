@@ -1,14 +1,14 @@
 """How weights and their inputs lie in memory for the matrix product.
 
-A matrix is cut into panels of two registers' worth of rows. Within a panel the rows are interleaved word by word, so
-one load gives every row's next 32 bits and each lane sums one output, with no reduction across lanes. A word holds:
+A matrix is cut into panels of two registers' worth of rows. Each lane sums one row's output, with no reduction across
+lanes, and multiplies a 32-bit word of weights at a time. A word holds:
 
-  "bytes"   codes for four columns (or for more, where codes are narrower than a byte), for every quantized type
+  "bytes"   the levels of four columns, for every quantized type
   "shorts"  two 16-bit integers, for F16 and BF16
-  "floats"  one float, for F32
+  "floats"  one float, for F32 and F8
 
-A panel is a series of blocks of columns. A block is a header of 16-bit words (d, m, then the groups' scales and minima
-packed end to end) and then the codes, in runs of 32 columns. Quantized types keep their stored bits per weight.
+Quantized weights stay as their file has them, and are transposed in registers as they are read. The other types are
+repacked at their stored size: a panel is a series of runs of columns, in which the rows are interleaved.
 """
 
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from typing import Literal
 
 from rushlight.core.backends.native.instructions import full_bytes_are_unsigned
 from rushlight.core.backends.native.target import Target
-from rushlight.core.tensors.blocks import FORMATS, BlockFormat, width
-from rushlight.core.tensors.tensor import TensorType
+from rushlight.core.tensors.blocks import FORMATS, width
+from rushlight.core.tensors.tensor import TensorType, row_bytes
 
 RUN = 32  # columns whose inputs share one 8-bit scale
 SHORT_RUN = 64  # the same for 16 bits
@@ -60,10 +60,8 @@ class Layout:
     type: TensorType
     panel: int  # rows
     inputs: InputFormat
-
-    @property
-    def stored(self) -> BlockFormat:
-        return FORMATS[self.type]
+    largest: int | None = None  # of a level plus the inputs' `zero`, where that sum is unsigned
+    interleaved: bool = False  # quantized rows were copied so that reading them takes no transposing
 
     @property
     def quantized(self) -> bool:
@@ -72,50 +70,21 @@ class Layout:
     @property
     def block(self) -> int:
         """Columns in a block."""
-        return self.stored.size if self.quantized else self.inputs.run
-
-    @property
-    def planes(self) -> tuple[int, ...]:
-        """A code's bits, lowest first, are split into planes. A plane of n bits takes n words for 32 columns."""
-        return tuple(part.width for part in self.stored.codes)
-
-    @property
-    def level_bits(self) -> int:
-        """The width of what is multiplied, after any table."""
-        return 16 if not self.quantized else 8 if self.stored.table else sum(self.planes)
-
-    @property
-    def factors(self) -> int:
-        """The header's words before the packed scales."""
-        return {"bytes": 1 + self.inputs.minima, "shorts": 1, "floats": 0}[self.inputs.word]
-
-    @property
-    def header_words(self) -> int:
-        if not self.quantized:
-            return self.factors
-        group_bits = width(self.stored.scales) + width(self.stored.minima)
-        return self.factors + self.block // self.stored.group * group_bits // 16
-
-    @property
-    def run_words(self) -> int:
-        return sum(self.planes) if self.quantized else self.inputs.value_words
+        return self.type.block_values if self.quantized else self.inputs.run
 
     @property
     def block_bytes(self) -> int:
-        return self.panel * (2 * self.header_words + 4 * self.run_words * (self.block // self.inputs.run))
-
-
-def runs_natively(kind: TensorType) -> bool:
-    return kind in FORMATS or kind in (TensorType.F32, TensorType.F16, TensorType.BF16)
+        """Of all a panel's rows. Repacked shorts start with a scale."""
+        return self.panel * (row_bytes(self.type, self.block) + 2 * (self.inputs.word == "shorts"))
 
 
 @cache
 def layout_for(kind: TensorType, target: Target) -> Layout:
-    if kind in FORMATS:
-        stored = FORMATS[kind]
-        full = bool(stored.table) or width(stored.codes) == 8
-        zero = 128 * full_bytes_are_unsigned(target) if full else stored.zero
-        inputs = InputFormat("bytes", stored.group, zero, stored.m_at is not None)
-    else:
-        inputs = InputFormat("floats" if kind == TensorType.F32 else "shorts")
-    return Layout(kind, 2 * target.lanes, inputs)
+    if kind not in FORMATS:
+        return Layout(kind, 2 * target.lanes, InputFormat("shorts" if kind.block_bytes == 2 else "floats"))
+    form = FORMATS[kind]
+    levels = form.table or range(-form.zero, 2 ** width(form.codes) - form.zero)
+    zero, largest = -min(levels), max(levels) - min(levels)
+    unsigned = largest < 128 or full_bytes_are_unsigned(target)
+    inputs = InputFormat("bytes", form.group, zero * unsigned, form.m_at is not None)
+    return Layout(kind, 2 * target.lanes, inputs, largest if unsigned else None)

@@ -1,18 +1,27 @@
-"""Loads weights from their file into panels."""
+"""Readies weights for the matrix product. Quantized rows that lie in a file as they are stay there."""
 
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from rushlight.core.backends.native.compiler import Compiler
+from rushlight.core.backends.native.kernels.blocks import interleave
 from rushlight.core.backends.native.kernels.decode import decode
 from rushlight.core.backends.native.kernels.repack import repack
-from rushlight.core.backends.native.layout import Layout, layout_for, runs_natively
-from rushlight.core.backends.native.memory import Arena, round_up
+from rushlight.core.backends.native.layout import Layout, layout_for
+from rushlight.core.backends.native.memory import Arena, address, round_up
 from rushlight.core.backends.native.pool import Pool
-from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Tensor, TensorType, row_bytes
-from rushlight.errors import log
+from rushlight.core.machine import SMALL_BYTES, available_memory
+from rushlight.core.tensors.blocks import FORMATS
+from rushlight.core.tensors.decoding import grid_of
+from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Ints, StoredRows, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.views import PLAIN_TYPES
+from rushlight.errors import RushlightError
+
+LARGEST_COPY = 1_500_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,9 @@ class Part:
 
     layout: Layout
     first_output: int
-    data: Bytes  # [experts, panels, blocks, bytes of a block]
+    blocks: int  # in a row
+    addresses: Ints  # [experts, panels]
+    memory: list[Bytes]  # that they point into
     bias: Floats  # [experts, outputs padded to whole panels]
 
 
@@ -32,21 +43,57 @@ class Matrix:
     parts: list[Part]
 
 
+@cache
+def grid_words(kind: TensorType) -> Bytes:
+    """A word holds eight codes: in each byte one of the first four, and above it one of the rest.
+
+    These are the words for each field of signs (256 places), for each entry of the codebook, and for each entry again
+    as the second of two.
+    """
+    grid = FORMATS[kind].grid if kind in FORMATS else None
+    if not grid:
+        return np.zeros(1, np.uint8)
+    signs = 8 * np.unpackbits(np.resize(np.array(grid.sign_bytes(), np.uint8), (256, 1)), axis=1, bitorder="little")
+    entries = [np.pad(grid_of(grid.name), [(0, 0), (at, 8 - grid.size - at)]) for at in range(0, 8, grid.size)]
+    codes = np.vstack([signs, *entries])
+    return np.ascontiguousarray(codes[:, :4] | codes[:, 4:] << 4, np.uint8)
+
+
 class MatrixLoader:
     def __init__(self, compiler: Compiler, pool: Pool) -> None:
         self.compiler, self.pool = compiler, pool
-        self.arena = Arena()
-        self.widened: set[TensorType] = set()
+        self.arena, self.interleave = Arena(), False
 
     def layout(self, tensor: Tensor) -> Layout:
-        return layout_for(tensor.type if runs_natively(tensor.type) else TensorType.F16, self.compiler.target)
+        layout = layout_for(tensor.type, self.compiler.target)
+        # At eight bits memory is the limit either way, and a grid is read a row at a time.
+        gains = layout.quantized and tensor.type != TensorType.Q8_0 and not FORMATS[tensor.type].grid
+        return replace(layout, interleaved=True) if self.interleave and gains else layout
 
-    def nbytes(self, tensor: Tensor) -> int:
+    def _stays(self, tensor: Tensor) -> bool:
         layout = self.layout(tensor)
+        if not layout.quantized or layout.interleaved or tensor.shape[-2] % layout.panel:
+            return False
+        flags = tensor.read(0, 2).flags
+        return flags.c_contiguous and not flags.writeable  # as only a view of a file is
+
+    def plan(self, tensors: Sequence[Tensor]) -> int:
+        """An interleaved copy decodes up to a third faster where cores are few, and costs a small model little."""
+        total, asked = sum(tensor.nbytes for tensor in tensors), os.environ.get("RUSHLIGHT_WEIGHTS", "").lower()
+        if asked not in ("", "mapped", "copied"):
+            raise RushlightError(f"RUSHLIGHT_WEIGHTS is {asked!r}, and should be mapped or copied")
+        small = total <= LARGEST_COPY and (total <= SMALL_BYTES or 4 * total <= available_memory())
+        self.interleave = asked == "copied" if asked else small
+        return sum(map(self._nbytes, tensors))
+
+    def _nbytes(self, tensor: Tensor) -> int:
+        layout = self.layout(tensor)
+        if len(tensor.shape) > 1 and self._stays(tensor):
+            return 0
         return tensor.rows * -(-tensor.columns // layout.block) * layout.block_bytes // layout.panel
 
     def table(self, tensor: Tensor) -> Callable[[list[int]], Floats]:
-        if not runs_natively(tensor.type):
+        if not (FORMATS[tensor.type].planes if tensor.type in FORMATS else tensor.type in PLAIN_TYPES):
             return tensor.take
         kernel = self.compiler.kernel(decode, kind=tensor.type, columns=tensor.columns)
         columns, size = tensor.columns, row_bytes(tensor.type, tensor.columns)
@@ -78,35 +125,45 @@ class MatrixLoader:
         return Matrix(tensors[0].columns, outputs, parts)
 
     def _part(self, tensors: list[Tensor], first_output: int, bias: Floats | None) -> Part:
-        layout, columns = self.layout(tensors[0]), tensors[0].columns
-        experts, outputs = tensors[0].rows // tensors[0].shape[-2], sum(tensor.shape[-2] for tensor in tensors)
-        shape = experts, -(-outputs // layout.panel), -(-columns // layout.block), layout.block_bytes
-        data = self.arena.take(int(np.prod(shape))).reshape(shape)
-        slab, before = max(1, SLAB_VALUES // columns // layout.panel) * layout.panel, 0
+        layout, experts = self.layout(tensors[0]), tensors[0].rows // tensors[0].shape[-2]
+        blocks, outputs = -(-tensors[0].columns // layout.block), sum(tensor.shape[-2] for tensor in tensors)
+        memory, addresses, size = [], [], blocks * layout.block_bytes
         for tensor in tensors:
-            rows = tensor.shape[-2]
-            for expert in range(experts):
-                for start in range(0, rows, slab):
-                    stored = tensor.read(expert * rows + start, expert * rows + min(start + slab, rows))
-                    self._repack(tensor, stored, layout, data[expert, (before + start) // layout.panel :])
-                    tensor.release()
-            before += rows
+            pieces = self._pieces(tensor, blocks)
+            starts = [np.arange(at := address(piece), at + piece.nbytes, size) for piece in pieces]
+            addresses.append(np.concatenate(starts).reshape(experts, -1))
+            memory += pieces
         own_bias = np.zeros((experts, round_up(outputs, layout.panel)), np.float32)
         if bias is not None:
             own_bias[:, :outputs] = bias[..., first_output : first_output + outputs]
-        return Part(layout, first_output, data, own_bias)
+        return Part(layout, first_output, blocks, np.hstack(addresses), memory, own_bias)
 
-    def _repack(self, tensor: Tensor, stored: Bytes, layout: Layout, panels: Bytes) -> None:
-        if tensor.type != layout.type:
-            if tensor.type not in self.widened:
-                self.widened.add(tensor.type)
-                log.warning("%s tensors have no kernel, so they are widened to 16 bits a weight", tensor.type.name)
-            stored = tensor.decode(stored).astype(np.float16).view(np.uint8)
-        blocks = panels.shape[1]
+    def _pieces(self, tensor: Tensor, blocks: int) -> list[Bytes]:
+        """Each is some whole panels."""
+        layout, rows = self.layout(tensor), tensor.shape[-2]
+        if self._stays(tensor):
+            step = tensor.rows if isinstance(tensor.read, StoredRows) else rows
+            return [np.ascontiguousarray(tensor.read(start, start + step)) for start in range(0, tensor.rows, step)]
+        pieces, slab = [], max(1, SLAB_VALUES // tensor.columns // layout.panel) * layout.panel
+        for first in range(0, tensor.rows, rows):
+            for start in range(0, rows, slab):
+                pieces.append(self._copied(tensor.read(first + start, first + min(start + slab, rows)), layout, blocks))
+                tensor.release()
+        return pieces
+
+    def _copied(self, stored: Bytes, layout: Layout, blocks: int) -> Bytes:
         whole = round_up(len(stored), layout.panel), row_bytes(layout.type, blocks * layout.block)
         if stored.shape != whole:
             stored = np.pad(stored, [(0, want - have) for want, have in zip(whole, stored.shape, strict=True)])
-        stored, count = np.ascontiguousarray(stored), whole[0] // layout.panel
-        if count > len(panels):
-            raise ValueError("a tensor gave more rows than it was asked for")
-        self.pool.run_items(self.compiler.kernel(repack, layout=layout), count, stored, panels, blocks)
+        count = len(stored) // layout.panel
+        panels = self.arena.take(count * blocks * layout.block_bytes)
+        stored = np.ascontiguousarray(stored)
+        if layout.interleaved:
+            self.pool.run_items(
+                self.compiler.kernel(interleave, kind=layout.type, blocks=blocks), 2 * count, stored, panels
+            )
+        elif layout.quantized:
+            panels[:] = stored.ravel()
+        else:
+            self.pool.run_items(self.compiler.kernel(repack, layout=layout), count, stored, panels, blocks)
+        return panels

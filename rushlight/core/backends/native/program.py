@@ -40,6 +40,7 @@ class Batch(Recording):
         self.recurrent_plan = RecurrentPlan()
         self.inputs = [Rows.new(self.tokens, width) for width in widths]
         self.routes = cache(Routes)  # the layers take turns with it, and so with its rows' memory
+        self.kept: list[object] = []  # memory that its steps reach only by address
         self.row_work = 1  # multiply-adds for one token
 
     def attention_plan(self, window: int) -> AttentionPlan:

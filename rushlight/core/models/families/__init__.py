@@ -46,7 +46,8 @@ def families() -> list[Family]:
 def _unsupported(name: str, known: set[str], *, encoder_decoder: bool = False) -> RushlightError:
     if encoder_decoder or name in ENCODER_DECODERS:
         return RushlightError(f"{quoted(name)} is an encoder-decoder model; only decoders and encoders are supported")
-    return RushlightError(f"the architecture {quoted(name)} is not supported; these are: {', '.join(sorted(known))}")
+    names = ", ".join(sorted(name for name in known if not name.endswith("_text")))
+    return RushlightError(f"the architecture {quoted(name)} is not supported; these are: {names}")
 
 
 def family_of_config(config: Fields) -> Family:
@@ -57,8 +58,10 @@ def family_of_config(config: Fields) -> Family:
         known = {name for family in families() for name in family.model_types}
         raise _unsupported(name, known, encoder_decoder=config.flag("is_encoder_decoder", False))
     if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        raise RushlightError(f"weights quantized by {quoted(method)} are not supported; use the original or a GGUF")
+        own = config.section("quantization_config")
+        method = own.get("quant_method", "an unnamed method")
+        if method not in ("mxfp4", "fp8") and own.get("format") != "float-quantized":
+            raise RushlightError(f"weights quantized by {quoted(method)} are not supported; use the original or a GGUF")
     return family
 
 
@@ -73,6 +76,8 @@ def family_of(checkpoint: Checkpoint) -> Family:
     if family is None:
         name = Fields(checkpoint.metadata, "the model's header").text("general.architecture")
         raise _unsupported(name, {family.architecture for family in families()})
+    if any(key.startswith("prism.hadamard.") for key in checkpoint.metadata):
+        raise RushlightError("this file's weights are rotated by a Hadamard transform, which is not supported")
     return family
 
 

@@ -34,7 +34,7 @@ def _decode_block(block: Pointer, out: Pointer, form: BlockFormat) -> None:
     for start in range(0, form.size, RUN):
         indices = list(range(start, start + RUN))
         groups = [index // form.group for index in indices]
-        codes = _integers(block, form.codes, indices)
+        codes = _integers(block, form.planes, indices)
         if form.table:
             levels = look_up(form.table, codes.padded(2 * RUN))[:RUN].view(I8).to(F32)
         else:

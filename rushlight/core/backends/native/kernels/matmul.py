@@ -1,12 +1,17 @@
 """The matrix product, for every weight layout: out[token] = weights . x[token] + bias.
 
-An item is one panel of the matrix against one group of tokens, taken a register tile at a time. Every output is
-summed block by block from the left, whatever the tile, so the number of tokens cannot change a single bit.
+An item is one panel of the matrix against one group of tokens. Every output is summed block by block from the left,
+whatever the group, so the number of tokens cannot change a single bit.
 """
 
-from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum, nearest, sqrt, total
-from rushlight.core.backends.native.compiler import BytesAt, FloatsAt, Table, WordsAt
-from rushlight.core.backends.native.instructions import Dot, fma, from_bfloat, from_half, look_up, prefetch
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum, minimum, nearest, sqrt, total
+from rushlight.core.backends.native.compiler import FloatsAt, IdsAt, Table, WordsAt
+from rushlight.core.backends.native.instructions import Dot, fma, from_bfloat, from_half, prefetch
+from rushlight.core.backends.native.kernels.blocks import Blocks
 from rushlight.core.backends.native.layout import RUN, SHORT_INPUT_LENGTH, InputFormat, Layout
 from rushlight.core.backends.native.target import Prefetch
 from rushlight.core.backends.native.vector import (
@@ -20,16 +25,20 @@ from rushlight.core.backends.native.vector import (
     Pointer,
     Value,
     Variable,
+    leave,
     loop,
     repeat_while,
     runs,
     scratch,
     target,
+    when,
 )
-from rushlight.core.tensors.blocks import width
+from rushlight.core.tensors.blocks import FORMATS, BlockFormat
+from rushlight.core.tensors.tensor import TensorType
 
+STRETCH = 512  # columns that are unpacked at once
 BATCH_PREFETCH = Prefetch(bytes_ahead=8192, level=2)  # several tokens' inputs need the first level for themselves
-TILES = {32: (6, 4, 2, 1), 16: (4, 2, 1)}  # tokens at a time, by the number of registers
+TILES = {32: (6, 4, 3, 2, 1), 16: (4, 3, 2, 1)}  # tokens at a time, by the number of registers
 
 
 def encode_inputs(row: Value, x: Table, out: Table, *, columns: int, form: InputFormat) -> None:
@@ -74,127 +83,181 @@ def rounding_error(row: Value, x: Table, out: Table, *, columns: int) -> None:
 def matmul(
     item: Value,
     groups: WordsAt,  # for each group: its expert, its first token and the one after its last
-    weights: BytesAt,
+    addresses: WordsAt,  # of each expert's panels
     bias: FloatsAt,
-    panels: Value,
-    blocks: Value,
+    grid: IdsAt,
+    panels: Value,  # of one expert
+    head_panels: Value,  # so many read each part of the inputs; all do, but in `Ops.linear_by_head`
     x: Table,
     out: Table,
     *,
     layout: Layout,
+    blocks: int,
 ) -> None:
-    group, panel = groups + item // panels * 3, item % panels
-    _multiply(group, group[0] * panels + panel, panel, weights, bias, blocks, x, out, layout)
+    group, panel, form = groups + item // panels * 3, item % panels, layout.inputs
+    stored = group[0] * panels + panel
+    x = Table(x.start + panel // head_panels * (blocks * layout.block // form.run * form.run_words * 4), x.stride)
+    out = Table(out.start + panel * (4 * layout.panel), out.stride)
+    weights, bias = Pointer.at(addresses[stored], U8), bias + stored * layout.panel
+    if not layout.quantized:
+        _multiply_floats(group[1], group[2], weights, bias, x, out, layout, blocks)
+        return
+    rows = _Rows(weights, blocks, FORMATS[layout.type], grid.of(U32), layout.interleaved)
+    with when((group[2] - group[1]).equals(1)):
+        _multiply_one(rows, bias, x[group[1]], out[group[1]], layout)
+        leave()
+    _multiply_many(group[1], group[2], rows, bias, x, out, layout)
 
 
-def matmul_by_head(
-    item: Value,
-    groups: WordsAt,
-    weights: BytesAt,
-    bias: FloatsAt,
-    panels: Value,  # of all the heads, whose outputs are each padded to whole ones
-    blocks: Value,
-    x: Table,
-    out: Table,
-    heads: Value,
-    *,
+@dataclass(frozen=True)
+class _Rows:
+    """A panel of quantized rows."""
+
+    start: Pointer
+    blocks: int
+    form: BlockFormat
+    grid: Pointer
+    interleaved: bool
+
+    @property
+    def stride(self) -> int:
+        return self.blocks * self.form.nbytes
+
+    def at(self, row: Value, block: Value) -> Blocks:
+        if self.interleaved:
+            return Blocks(self.start + row * self.stride + block * (target().lanes * self.form.nbytes), None, self.form)
+        return Blocks(self.start + row * self.stride + block * self.form.nbytes, self.stride, self.form, self.grid)
+
+    def prefetch(self, rows: int, row: Value | int, group: Value) -> None:
+        """While so many rows are read side by side, those after them are asked for from end to end."""
+        share = rows * self.form.nbytes * self.form.group // self.form.size
+        _prefetch(self.start + (row + rows) * self.stride + group * share, share, Prefetch(0, 2))
+
+
+def _add_group(
+    sums: list[Variable],
+    levels: Callable[[int], Value],
+    factors: Callable[[], list[Value]],
+    runs: list[Pointer],
+    group: int,
     layout: Layout,
 ) -> None:
-    panel, head_bytes = item % panels, blocks * (layout.block // layout.inputs.run * layout.inputs.run_words * 4)
-    own = Table(x.start + panel // (panels // heads) * head_bytes, x.stride)
-    _multiply(groups + item // panels * 3, panel, panel, weights, bias, blocks, own, out, layout)
+    """The columns of one group of a run, for several tokens. `levels` gives each of the group's words."""
+    form, lanes = layout.inputs, sums[0].type.lanes
+    offsets = [run + (form.value_words + 1 + group) for run in runs]
+    dots = [Dot((I32 * lanes)(offset.of(I32)[0] if form.zero else 0), 8, layout.largest) for offset in offsets]
+    for word in range(form.group // 4):
+        own = levels(word)
+        for dot, run in zip(dots, runs, strict=True):
+            dot.add(own, (I32 * lanes)(run.of(I32)[group * form.group // 4 + word]))
+    totals, (scale, *minima) = [dot.total() for dot in dots], factors()
+    for summed, whole, run, offset in zip(sums, totals, runs, offsets, strict=True):
+        summed.value = fma(whole.to(F32), scale * run[form.value_words], summed.value)
+        if minima:
+            summed.value = fma(minima[0], offset[0], summed.value)
 
 
-def _multiply(
-    group: Pointer,
-    stored: Value,  # the panel's number among those of all the experts
-    panel: Value,
-    weights: Pointer,
-    bias: Pointer,
-    blocks: Value,
-    x: Table,
-    out: Table,
-    layout: Layout,
-) -> None:
-    first_block = weights + stored * blocks * layout.block_bytes
-    token, stop = Variable(group[1]), group[2]
+def _multiply_one(rows: _Rows, bias: Pointer, x: Pointer, out: Pointer, layout: Layout) -> None:
+    """For decode: the weights go from the file through the registers, and are never written anywhere."""
+    form, lanes, columns = layout.inputs, target().lanes, range(0, layout.block, layout.inputs.group)
+    for row in loop(0, layout.panel, lanes):
+        summed = Variable(bias[row, lanes])
+        for block in loop(0, rows.blocks):
+            reader = rows.at(row, block)
+            for number, column in enumerate(columns):
+                rows.prefetch(lanes, row, block * len(columns) + number)
+                run = x + (block * (layout.block // RUN) + column // RUN) * form.run_words
+                levels, factors = reader.group_levels(number, form.zero), partial(reader.factors, number)
+                _add_group([summed], levels, factors, [run], column % RUN // form.group, layout)
+        out[row, lanes] = summed.value
+
+
+def _multiply_many(first: Value, stop: Value, rows: _Rows, bias: Pointer, x: Table, out: Table, layout: Layout) -> None:
+    """For prefill: a stretch of the panel is unpacked into the first cache, and then meets every token."""
+    form, lanes, panel = layout.inputs, target().lanes, layout.panel
+    step, words, groups = STRETCH // layout.block, form.group // 4, RUN // form.group
+    size = (words + 1 + form.minima) * panel  # of a group: its levels, then its scale and minimum
+    unpacked = scratch(U32, STRETCH // form.group * size)
+    for token in loop(first, stop):
+        out[token][0, panel] = bias[0, panel]
+    for start in loop(0, rows.blocks, step):
+        count = minimum(rows.blocks - start, step)
+        for row in loop(0, panel, lanes):
+            for block in loop(0, count):
+                reader = rows.at(row, start + block)
+                for number in range(layout.block // form.group):
+                    own = unpacked + ((block * (layout.block // form.group) + number) * size + row)
+                    for word, value in enumerate(map(reader.group_levels(number, form.zero), range(words))):
+                        own[word * panel, lanes] = value
+                    for word, value in enumerate(reader.factors(number), start=words):
+                        own.of(F32)[word * panel, lanes] = value
+        for tokens in _tiles(first, stop):
+            sums = [Variable(out[token][0, panel]) for token in tokens]
+            inputs = [x[token] for token in tokens]
+            for run in loop(0, count * (layout.block // RUN)):
+                whole = start * (layout.block // RUN) + run
+                for group in range(groups):
+                    own = unpacked + (run * groups + group) * size
+                    rows.prefetch(panel, 0, whole * groups + group)
+                    _add_group(
+                        sums,
+                        lambda word: own[word * panel, panel],
+                        lambda: [own.of(F32)[word * panel, panel] for word in range(words, size // panel)],
+                        [each + whole * form.run_words for each in inputs],
+                        group,
+                        layout,
+                    )
+            for token, summed in zip(tokens, sums, strict=True):
+                out[token][0, panel] = summed.value
+
+
+def _tiles(first: Value, stop: Value) -> Iterator[list[Value]]:
+    """Loops over the tokens, as many at a time as there are registers for."""
+    token = Variable(first)
     for tile in TILES[target().registers]:
         with repeat_while(lambda: token.value + tile <= stop):
-            sums = [Variable(bias[stored * layout.panel, layout.panel]) for _ in range(tile)]
-            inputs = [x[token.value + t] for t in range(tile)]
-            for block in loop(0, blocks):
-                _add_block(sums, first_block + block * layout.block_bytes, inputs, block, layout)
-            for t, summed in enumerate(sums):
-                out[token.value + t][panel * layout.panel, layout.panel] = summed.value
+            yield [token.value + t for t in range(tile)]
             token.value += tile
 
 
-def _add_block(sums: list[Variable], block: Pointer, inputs: list[Pointer], index: Value, layout: Layout) -> None:
-    header, form, rows = block.of(U16), layout.inputs, layout.panel
-    run_count, groups = layout.block // form.run, RUN // form.group
-    ahead = target().prefetch if len(sums) == 1 else BATCH_PREFETCH
-    _prefetch(header, 2 * rows * layout.header_words, ahead)
-    factors = _group_factors(header, layout)
-    for run in loop(0, run_count):
-        words = (header + layout.header_words * rows).of(U32) + run * layout.run_words * rows
-        _prefetch(words, 4 * rows * layout.run_words, ahead)
-        xs = [x + (index * run_count + run) * form.run_words for x in inputs]
-        if form.word == "floats":
-            for column in range(form.run):
-                weights = words.of(F32)[column * rows, rows]
-                for summed, x in zip(sums, xs, strict=True):
-                    summed.value = fma(weights, x[column], summed.value)
-            continue
-        for group in range(groups):
-            offsets = [x + form.value_words + 1 + group for x in xs]
-            dots = [Dot((I32 * rows)(offset.of(I32)[0] if form.zero else 0), layout.level_bits) for offset in offsets]
-            for word in range(group * form.value_words // groups, (group + 1) * form.value_words // groups):
-                levels = _levels(words, word, layout)
-                for dot, x in zip(dots, xs, strict=True):
-                    dot.add(levels, (I32 * rows)(x.of(I32)[word]))
-            scale, *minimum = (factor[(run * groups + group) * rows, rows] for factor in factors)
-            for summed, dot, x, offset in zip(sums, dots, xs, offsets, strict=True):
-                summed.value = fma(dot.total().to(F32), scale * x[form.value_words], summed.value)
-                if minimum:
-                    summed.value = fma(minimum[0], offset[0], summed.value)
+def _multiply_floats(
+    first: Value, stop: Value, weights: Pointer, bias: Pointer, x: Table, out: Table, layout: Layout, blocks: int
+) -> None:
+    form = layout.inputs
+    for tokens in _tiles(first, stop):
+        sums, inputs = [Variable(bias[0, layout.panel]) for _ in tokens], [x[token] for token in tokens]
+        for index in loop(0, blocks):
+            block = weights + index * layout.block_bytes
+            _prefetch(block, layout.block_bytes, target().prefetch if len(tokens) == 1 else BATCH_PREFETCH)
+            add = _add_shorts if form.word == "shorts" else _add_floats
+            add(sums, block, [row + index * form.run_words for row in inputs], layout)
+        for token, summed in zip(tokens, sums, strict=True):
+            out[token][0, layout.panel] = summed.value
+
+
+def _add_floats(sums: list[Variable], block: Pointer, inputs: list[Pointer], layout: Layout) -> None:
+    rows = layout.panel
+    for column in range(layout.block):
+        if layout.type == TensorType.F8_E4M3:  # as a half's bits, it is 256 times too small
+            weights = from_half(block.of(I8)[column * rows, rows].to(I16).view(U16) << 7 & 0xBF80) * 256
+        else:
+            weights = block.of(F32)[column * rows, rows]
+        for summed, x in zip(sums, inputs, strict=True):
+            summed.value = fma(weights, x[column], summed.value)
+
+
+def _add_shorts(sums: list[Variable], block: Pointer, inputs: list[Pointer], layout: Layout) -> None:
+    rows, count = layout.panel, layout.inputs.value_words
+    dots = [Dot((I32 * rows)(0), 16) for _ in inputs]
+    for word in range(count):
+        weights = (block + 2 * rows).of(U32)[word * rows, rows]
+        for dot, x in zip(dots, inputs, strict=True):
+            dot.add(weights, (I32 * rows)(x.of(I32)[word]))
+    scale = from_bfloat(block.of(U16)[0, rows])
+    for summed, dot, x in zip(sums, dots, inputs, strict=True):
+        summed.value = fma(dot.total().to(F32), scale * x[count], summed.value)
 
 
 def _prefetch(start: Pointer, size: int, ahead: Prefetch) -> None:
     for line in range(0, size, 64):
         prefetch(start.of(U8) + (line + ahead.bytes_ahead), ahead.level)
-
-
-def _levels(words: Pointer, quad: int, layout: Layout) -> Value:
-    """Word `quad` of a run as `Dot` takes it: each byte gathers its code's bits from the planes."""
-    rows = layout.panel
-    if not layout.quantized:
-        return words[quad * rows, rows]
-    codes, low_bits = (U32 * rows)(0), 0
-    for bits in layout.planes:
-        word, shift = words[(low_bits + quad * bits // 8) * rows, rows], quad * bits % 8 - low_bits
-        codes |= (word >> shift if shift >= 0 else word << -shift) & ((2**bits - 1) << low_bits) * 0x01010101
-        low_bits += bits
-    table = layout.stored.table
-    return look_up([level + layout.inputs.zero for level in table], codes) if table else codes
-
-
-def _group_factors(header: Pointer, layout: Layout) -> list[Pointer]:
-    """A block's scales as floats [groups, panel], and likewise its minima if it has any."""
-    rows, position = layout.panel, 16 * layout.factors
-    groups = layout.block // layout.inputs.group if layout.quantized else 1
-    factors = [scratch(F32, groups * rows) for _ in range(layout.factors)]
-    for which, factor in enumerate(factors):
-        word = header[which * rows, rows]
-        shared = from_half(word) if layout.quantized else from_bfloat(word)
-        if groups == 1:
-            factor[0, rows] = shared
-            continue
-        form = layout.stored
-        bits, zero = (width(form.minima), 0) if which else (width(form.scales), form.scale_zero)
-        for group in range(groups):
-            packed = header[position // 16 * rows, rows].to(I32)
-            if position % 16 + bits > 16:
-                packed |= header[(position // 16 + 1) * rows, rows].to(I32) << 16
-            factor[group * rows, rows] = shared * ((packed >> position % 16 & 2**bits - 1) - zero).to(F32)
-            position += bits
-    return factors

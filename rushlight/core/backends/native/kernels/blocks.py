@@ -1,0 +1,174 @@
+"""Reads quantized blocks as their file has them, with one row of the matrix in each lane."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+
+from rushlight.core.backends.native.arithmetic import maximum
+from rushlight.core.backends.native.compiler import BytesAt
+from rushlight.core.backends.native.instructions import from_half, look_up, transposed_words
+from rushlight.core.backends.native.vector import (
+    F32,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Pointer,
+    Value,
+    loop,
+    scratch,
+    target,
+    where,
+)
+from rushlight.core.tensors.blocks import FORMATS, Bits, BlockFormat, Grid, Part, Trits, width
+from rushlight.core.tensors.types import TensorType
+
+EACH_BYTE = 0x01010101
+CHUNK = 16  # bytes that are loaded from a row at once
+
+
+def _merge(parts: Iterable[Value]) -> Value:
+    return functools.reduce(operator.or_, parts)
+
+
+def _moved(word: Value, up: int) -> Value:
+    return word << up if up >= 0 else word >> -up
+
+
+def loose_bytes(form: BlockFormat) -> range:
+    """What is left of a block when it is cut into words that keep its codes whole."""
+    spare, part = form.nbytes % 4, form.codes[0]
+    in_front = isinstance(part, Grid) or part.place(0)[0] % 4
+    return range(spare) if in_front else range(form.nbytes - spare, form.nbytes)
+
+
+def interleave(item: Value, source: BytesAt, panels: BytesAt, *, kind: TensorType, blocks: int) -> None:
+    """A register's worth of rows, with each block's words side by side and then its loose bytes. No byte changes."""
+    form, lanes = FORMATS[kind], target().lanes
+    stride, loose = blocks * form.nbytes, loose_bytes(form)
+    for block in loop(0, blocks):
+        reader = Blocks(source + item * (lanes * stride) + block * form.nbytes, stride, form)
+        out = panels + item * (lanes * stride) + block * (lanes * form.nbytes)
+        for word in range(form.nbytes // 4):
+            out.of(U32)[word * lanes, lanes] = reader.bits(4 * word + len(loose) * (0 in loose), 0, 32)
+        if loose:
+            element = U8 if len(loose) == 1 else U16
+            (out + form.nbytes // 4 * 4 * lanes).of(element)[0, lanes] = reader.bits(loose[0], 0, element.bits).to(
+                element
+            )
+
+
+class Blocks:
+    """One block of each of several rows. Bytes are loaded when they are first asked for, and never from outside it."""
+
+    def __init__(self, first: Pointer, stride: int | None, form: BlockFormat, tables: Pointer | None = None) -> None:
+        """There is no `stride` between rows that are interleaved. `tables` are those of `matrices.grid_words`."""
+        self.first, self.stride, self.form, self.lanes = first, stride, form, target().lanes
+        self.chunks: dict[int, list[Value]] = {}
+        if form.grid and tables and stride:
+            self.grid_codes = self._looked_up(form.grid, stride, tables)
+
+    def _looked_up(self, grid: Grid, stride: int, tables: Pointer) -> Pointer:
+        """A word for each eight codes: [words, rows]. Scalar loads are quicker at this than any gather instruction."""
+        words = scratch(U32, self.form.size // 8 * self.lanes)
+        for row in loop(0, self.lanes):
+            block = self.first + row * stride
+
+            def field(part: Bits, index: int, block: Pointer = block) -> Value:
+                byte, shift = part.place(index)
+                return ((block + byte).of(U8 if shift + part.width <= 8 else U16)[0].to(I64) >> shift) & part.mask
+
+            for octet in range(self.form.size // 8):
+                word = tables[field(grid.signs, octet)]
+                for half, entry in enumerate(range(8 * octet // grid.size, 8 * (octet + 1) // grid.size)):
+                    index = _merge(field(part, entry) << width(grid.index[:n]) for n, part in enumerate(grid.index))
+                    word |= tables[index + (256 + (half << width(grid.index)))]
+                words[octet * self.lanes + row] = word
+        return words
+
+    def _place(self, byte: int, size: int) -> tuple[list[Value], int]:
+        """Consecutive words that hold these bytes, and where they start in them."""
+        if self.stride is None:
+            loose, count = loose_bytes(self.form), self.form.nbytes // 4
+            if byte in loose:
+                after = (self.first + 4 * count * self.lanes).of(U8 if len(loose) == 1 else U16)
+                return [after[0, self.lanes].to(U32)], byte - loose[0]
+            word, offset = divmod(byte - len(loose) * (0 in loose), 4)
+            words = range(word, word + 1 + (offset + size > 4))
+            return [self.first.of(U32)[each * self.lanes, self.lanes] for each in words], offset
+        start = next((start for start in self.chunks if start <= byte <= start + CHUNK - size), None)
+        if start is None:
+            start = min(byte, self.form.nbytes - CHUNK)
+            self.chunks[start] = transposed_words(
+                [self.first + (row * self.stride + start) for row in range(self.lanes)]
+            )
+        return self.chunks[start], byte - start
+
+    def bits(self, byte: int, shift: int, count: int) -> Value:
+        """Words that start with these bits. What lies above them is not cleared."""
+        words, offset = self._place(byte, -(-(shift + count) // 8))
+        index, shift = divmod(8 * offset + shift, 32)
+        return words[index] >> shift | words[index + 1] << 32 - shift if shift + count > 32 else words[index] >> shift
+
+    def integer(self, parts: tuple[Bits, ...], index: int) -> Value:
+        fields = (self.bits(*part.place(index), part.width) & part.mask for part in parts)
+        return _merge(field << width(parts[:n]) for n, field in enumerate(fields))
+
+    def half(self, parts: tuple[Bits, ...]) -> Value:
+        return from_half(self.integer(parts, 0).to(U16))
+
+    def factors(self, group: int) -> list[Value]:
+        """A group's scale, and its minimum if it has one."""
+        form = self.form
+        if form.scale_format == "e8m0":  # the two smallest powers are subnormal and slow, and count as zero
+            scale = (maximum(self.integer(form.scales, group).view(I32) + round(math.log2(form.unit)), 0) << 23).view(
+                F32
+            )
+        elif form.scale_format == "e4m3":  # as a half's bits, it is 256 times too small
+            code = self.integer(form.scales, group)
+            scale = from_half((where(code.equals(0x7F), 0, code) << 7).to(U16)) * (256 * form.unit)
+        else:
+            scale = self.half(form.d) if form.unit == 1 else self.half(form.d) * form.unit
+            if form.scales:
+                small = (self.integer(form.scales, group) ^ form.scale_zero * form.signed_scales).view(I32)
+                scale *= (2 * small + 1 if form.scale_format == "odd" else small - form.scale_zero).to(F32)
+        if form.m_at is None:
+            return [scale]
+        m = from_half(self.bits(form.m_at, 0, 16).to(U16)) * form.m_sign
+        return [scale, m * self.integer(form.minima, group).view(I32).to(F32) if form.minima else m]
+
+    def group_levels(self, group: int, zero: int) -> Callable[[int], Value]:
+        return lambda word: self.levels(group * self.form.group + 4 * word, zero)
+
+    def levels(self, first: int, zero: int) -> Value:
+        """Four columns from `first` on, one in each byte of a word, as their levels plus `zero`."""
+        parts = self.form.codes
+        codes = _merge(self._quad(part, first, width(parts[:n])) for n, part in enumerate(parts))
+        if table := self.form.table:
+            return look_up([level + zero for level in table], codes)
+        return codes ^ zero * EACH_BYTE if self.form.signed_codes else codes
+
+    def _quad(self, part: Part, first: int, up: int) -> Value:
+        """One part of four codes, each in its byte and `up` bits from the bottom."""
+        mask = ((1 << part.width) - 1 << up) * EACH_BYTE
+        if isinstance(part, Grid):
+            return self.grid_codes[first // 8 * self.lanes, self.lanes] >> first % 8 & mask
+        places, shifts = zip(*(part.place(first + i) for i in range(4)), strict=True)
+        if isinstance(part, Trits):
+            fraction: Value = self.bits(places[0], 0, 32).view(U8) * 3 ** shifts[0]
+            return ((fraction > 85).to(U8) + (fraction > 170).to(U8)).view(U32)
+        if places == tuple(range(places[0], places[0] + 4)) and len(set(shifts)) == 1:
+            return _moved(self.bits(places[0], 0, 32), up - shifts[0]) & mask
+        if part.width == 1 and len(set(places)) == 1:
+            words, offset = self._place(places[0], 1)
+            return _spread(words[offset // 4], offset % 4, shifts) & mask
+        return _merge(self.integer((part,), first + i) << 8 * i + up for i in range(4))
+
+
+def _spread(words: Value, byte: int, shifts: Iterable[int]) -> Value:
+    """Four bits of one byte of each word, each as a byte of all zeros or all ones."""
+    copies = words.view(U8).shuffle([4 * (index // 4) + byte for index in range(4 * len(words))])
+    wanted = copies.type([1 << shift for shift in shifts] * len(words))
+    return where((copies & wanted).equals(wanted), copies.type(255), 0).view(U32)
