@@ -1,6 +1,9 @@
 """How the library speaks up: one exception for bad input, and one logger for notices."""
 
 import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class RushlightError(Exception):
@@ -10,3 +13,18 @@ class RushlightError(Exception):
 # A warning is something the user must hear (Python prints it on stderr unless logging is configured).
 # An info record is detail for `--verbose`.
 log = logging.getLogger("rushlight")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a trial run, whose notices the real one will give. Other threads are still heard."""
+    own = threading.get_ident()
+
+    def from_others(record: logging.LogRecord) -> bool:
+        return record.thread != own
+
+    log.addFilter(from_others)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_others)

@@ -14,6 +14,14 @@ def test_data():
     return Path(os.environ["RUSHLIGHT_TEST_DATA"])
 
 
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Its source, for the published templates, grammars and vocabularies there."""
+    if "RUSHLIGHT_LLAMA_CPP" not in os.environ:
+        pytest.skip("RUSHLIGHT_LLAMA_CPP is not set")
+    return Path(os.environ["RUSHLIGHT_LLAMA_CPP"])
+
+
 @pytest.fixture(scope="session", params=["numpy", "native"])
 def backend(request):
     return request.param

@@ -4,16 +4,20 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from rushlight.errors import RushlightError
-from rushlight.hub import needed_files, resolve_model
+from rushlight.hub import FIRST_BYTES, needed_files, resolve_model
+from tests.checkpoints import FAMILIES, write_gguf
 
 COMMIT = "a" * 40
 GGUFS = [
@@ -49,8 +53,16 @@ def test_a_tag_picks_one_gguf_model(tag, files):
     assert needed_files(GGUFS, "a/b", tag) == files
 
 
+def test_a_tag_is_found_anywhere_in_a_name_and_never_picks_a_companion():
+    listing = ["M-Q5_K_M-imat.gguf", "mtp-M-Q8_0.gguf", "M-Instruct-Q8_0.gguf", "M-F16.gguf"]
+    assert needed_files(listing, "a/b", "Q5_K_M") == ["M-Q5_K_M-imat.gguf"]
+    assert needed_files(listing, "a/b", None) == ["M-Instruct-Q8_0.gguf"]
+
+
 def test_an_absent_tag_gets_the_list_of_choices():
-    with pytest.raises(RushlightError, match=r"no F16 file; choose a/b:TYPE from IQ4_XS, Q4_K_M, Q8_0, bf16$"):
+    with pytest.raises(
+        RushlightError, match=r"no F16 file; choose a/b:TYPE from IQ4_XS, Q4_K_M, Q8_0, UD-Q4_K_M, bf16$"
+    ):
         needed_files(GGUFS, "a/b", "F16")
 
 
@@ -73,7 +85,10 @@ class Hub(BaseHTTPRequestHandler):
             status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
         elif "/resolve/" in self.path:
             body = server.files[name]
-            headers["ETag"] = hashlib.sha1(body).hexdigest()
+            headers["ETag"] = hashlib.sha256(body).hexdigest()
+            if found := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                status, body = 206, body[int(found[1]) : int(found[2]) + 1]
+            server.sent[name] += len(body) * (self.command == "GET")
         elif "/tree/" in self.path:
             entries = [(name, len(data), hashlib.sha1(data).hexdigest()) for name, data in server.files.items()]
             body = json.dumps([{"type": "file", "path": p, "size": s, "oid": o} for p, s, o in entries]).encode()
@@ -84,7 +99,7 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
         self.end_headers()
-        if self.command == "GET" and name == server.stalls:
+        if self.command == "GET" and name == server.stalls and len(body) > FIRST_BYTES:
             self.wfile.write(body[: len(body) // 2])
             server.stalled.set()
             with contextlib.suppress(ConnectionError):
@@ -102,11 +117,10 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {
-        "config.json": b'{"model_type": "llama"}',
-        "model.safetensors": bytes(1 << 16),
-        "README.md": b"unread",
-    }
+    server.files = {name: (FAMILIES / "llama" / name).read_bytes() for name in ("config.json", "model.safetensors")}
+    server.files |= {"vocab.json": b'{"<|endoftext|>": 0, "a": 1}', "merges.txt": b"\n", "notes.md": b"unread"}
+    server.files["model.safetensors"] += bytes(4 << 20)
+    server.sent = Counter()
     server.requests, server.stalls, server.stalled = [], None, threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -136,18 +150,19 @@ def test_an_interrupted_download_is_finished_and_then_needs_no_network(hub, tmp_
     hub.stalls = "model.safetensors"
     with hub.start("owner/name") as process:
         stalled = hub.stalled.wait(60)
+        while not sum(path.stat().st_size for path in tmp_path.rglob("*.incomplete")) >= 2 << 20:
+            time.sleep(0.01)
         process.kill()
     assert stalled
     assert not list(tmp_path.rglob("model.safetensors"))
 
     hub.stalls = None
+    hub.sent.clear()
     output, errors = hub.start("owner/name").communicate()
     folder = Path(output.rpartition(" ")[0])
     assert errors == ""
-    assert {path.name: path.stat().st_size for path in folder.iterdir()} == {
-        "config.json": 23,
-        "model.safetensors": 1 << 16,
-    }
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} | {"notes.md": b"unread"} == hub.files
+    assert hub.sent["model.safetensors"] < 0.6 * len(hub.files["model.safetensors"])
 
     hub.requests.clear()
     assert hub.start("owner/name").communicate() == (f"{folder} False\n", "")
@@ -159,7 +174,14 @@ def test_an_unknown_repository(hub):
     assert errors == "owner/other is neither a local path nor a hub model that you have access to\n"
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):
     hub.files["config.json"] = b'{"model_type": "t5"}'
     assert "'t5' is an encoder-decoder" in hub.start("owner/name").communicate()[1]
-    assert not any("safetensors" in request for request in hub.requests)
+    hub.files = {
+        "m.gguf": write_gguf(
+            tmp_path / "m", FAMILIES / "llama" / "model.gguf", {"general.architecture": "rwkv7"}
+        ).read_bytes()
+        + bytes(4 << 20)
+    }
+    assert "'rwkv7' is not supported" in hub.start("owner/name").communicate()[1]
+    assert max(hub.sent.values()) <= FIRST_BYTES

@@ -34,7 +34,7 @@ def info(
     """
     check_cache_type(cache_type)
     context, preset = validate(PositiveInt | None, context, "context"), quantize and preset_name(quantize)
-    return describe(open_model(model, lora), context, preset, cache_type)
+    return describe(open_model(model, lora, weights=False), context, preset, cache_type)
 
 
 def describe(

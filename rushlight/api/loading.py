@@ -18,7 +18,7 @@ from rushlight.core.models.families import configure
 from rushlight.core.models.transformer import Transformer
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError, log
-from rushlight.hub import resolve_model
+from rushlight.hub import open_header, resolve_model
 from rushlight.tokenizers import load_tokenizer
 from rushlight.tokenizers.protocol import Tokenizer
 
@@ -31,9 +31,10 @@ def model_name(model: Name | None, default: str = STARTER) -> str:
     return os.fspath(model) if model is not None else os.environ.get("RUSHLIGHT_MODEL") or default
 
 
-def open_model(model: Name | None, lora: Name | None = None) -> Checkpoint:
-    """Reads only the headers."""
-    checkpoint = open_checkpoint(resolve_model(model_name(model)))
+def open_model(model: Name | None, lora: Name | None = None, *, weights: bool = True) -> Checkpoint:
+    """Reads only the headers. Without `weights`, it does not download them either."""
+    name = model_name(model)
+    checkpoint = open_checkpoint(resolve_model(name)) if weights else open_header(name)
     return checkpoint if lora is None else with_adapter(checkpoint, Path(lora))
 
 

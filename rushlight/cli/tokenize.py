@@ -36,7 +36,7 @@ def tokenize(
     from rushlight.api.loading import open_model
     from rushlight.tokenizers import load_tokenizer
 
-    tokenizer = load_tokenizer(open_model(model.model).metadata)
+    tokenizer = load_tokenizer(open_model(model.model, weights=False).metadata)
     ids = encode_text(tokenizer, text, prefix=not no_special, suffix=not no_special, controls=controls)
     if count:
         output.write_line(str(len(ids)))

@@ -78,7 +78,7 @@ class CallParser:
                 self.calls.append(PartialCall(self._word(_NAME)))
                 self.out = self.calls[-1].pieces
             elif part == "ASIDE":
-                found = self.text.find(parts[index + 2], self.at, self.at + 100)
+                found = self.text.find(parts[index + 1], self.at, self.at + 100)
                 if found < 0:
                     raise UnfinishedError if not self.final and len(self.text) < self.at + 100 else MalformedError
                 self.at = found

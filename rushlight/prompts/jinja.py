@@ -85,7 +85,7 @@ class JinjaLayout:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = Message("assistant", tool_calls=(ToolCall("f", json.dumps({"x": _PROBE})),))
+        call = Message("assistant", tool_calls=(ToolCall(_PROBE, '{"x": "y"}'),))
         return self._shows_probe([_HI, call, Message("tool", "1")], [_PROBE_TOOL | {"name": "f"}])
 
     def _shows_probe(self, messages: list[Message], specs: Sequence[dict[str, Any]] = ()) -> bool:

@@ -72,7 +72,7 @@ class TaggedReader:
             syntax is LLAMA3,
             {spec["name"]: spec.get("parameters") for spec in specs or ()},
         )
-        self._stream = tokenizer.stream(prompt_ids if continuing else ())
+        self._tokenizer, self._stream = tokenizer, tokenizer.stream(prompt_ids if continuing else ())
         self._forms = [with_texts(form, letters.of_pattern) for form in THINKING if form is not ANALYSIS]
         self._message_end = letters.of_pattern(ANALYSIS.closing) if self._syntax.header_end else ""
         opened = open_thinking(tokenizer, prompt_ids)
@@ -93,7 +93,10 @@ class TaggedReader:
         self._given = (0, 0)
 
     def push(self, token: int) -> Delta:
-        self._text += self._alphabet.of_token(token, self._stream.push(token))
+        text, tokenizer = self._stream.push(token), self._tokenizer
+        if self._state == "call" and token not in tokenizer.end_ids and not tokenizer.token_bytes(token):
+            text += tokenizer.piece(token)  # an argument may spell any control token
+        self._text += self._alphabet.of_token(token, text)
         return self._read(final=False)
 
     def flush(self) -> Delta:

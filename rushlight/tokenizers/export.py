@@ -40,6 +40,8 @@ def gguf_vocabulary(metadata: Mapping[str, Any], vocab_size: int) -> dict[str, A
     with reporting_damage():
         pieces = _gguf_pieces(vocabulary)
         ggml = {"tokens": pieces, "token_type": vocabulary.types} | _algorithm(vocabulary) | _special_ids(vocabulary)
+    if metadata.get("general.architecture") == "gemma4" and vocabulary.merges:  # llama.cpp merges these by rank
+        ggml["model"] = "gemma4"
     keys |= {GGML + name: value for name, value in ggml.items()}
     keys[DETAILS] = _details(vocabulary, pieces)
     keys.pop(END_IDS, None)
@@ -147,7 +149,7 @@ def _split_name(vocabulary: Vocabulary, nfc: bool) -> str:
         return [word for word, _ in cutter.pre_tokenize_str(_PROBE)] if cutter else []
 
     own = words(vocabulary.pipeline)
-    alike = [split for split in SPLITS if words(split_pipeline(split)) == own]
+    alike = [split for split in SPLITS if not split.changes and words(split_pipeline(split)) == own]
     if not alike:
         log.warning("no GGUF pre-tokenizer is known to match this model's: other tools may tokenize the file wrongly")
         return "default"

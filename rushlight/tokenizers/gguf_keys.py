@@ -35,9 +35,11 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
     keys = {key.removeprefix(GGML): value for key, value in metadata.items() if key.startswith(GGML)}
     if "tokens" not in keys:
         raise RushlightError("the model has no tokenizer")
+    if keys.get("model") == "gemma4":  # BPE by rank, on characters
+        keys |= {"model": "gpt2", "pre": "gemma4", "add_bos_token": True}
     kind = keys.get("model")
     if kind not in _DEFAULT_IDS:
-        raise RushlightError(f"the tokenizer {kind!r} is not supported; known ones: {', '.join(_DEFAULT_IDS)}")
+        raise RushlightError(f"the tokenizer {kind!r} is not supported; known ones: {', '.join(_DEFAULT_IDS)}, gemma4")
     pieces = list(keys["tokens"])
     types = list(keys.get("token_type", [NORMAL] * len(pieces)))
     vocabulary = Vocabulary(kind, pieces, types, list(keys.get("scores", ())), split_merges(keys.get("merges", ())))
@@ -57,8 +59,10 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
         split = named_split(keys.get("pre", "default"))
         split = replace(split, nfc=bool(keys.get("normalizer.nfc", split.nfc)))
         vocabulary.pipeline, adds_bos = split_pipeline(split), split.adds_bos
+        vocabulary.kind = "llama" if split.raw else "gpt2"
     elif kind == "llama":
         vocabulary.space_prefix = bool(keys.get("add_space_prefix", True))
+        vocabulary.space_prefix &= "add_space_prefix" in keys or not _is_baichuan2(metadata)
         if metadata.get("general.architecture") == "phi3":
             _imply_phi3(vocabulary)
     elif kind == "t5":
@@ -76,6 +80,11 @@ def read_keys(metadata: Mapping[str, Any]) -> Vocabulary:
     vocabulary.prefix_ids = vocabulary.prefix_ids or ([] if opening is None else [opening])
     vocabulary.suffix_ids = vocabulary.suffix_ids or ([] if closing is None else [closing])
     return vocabulary
+
+
+def _is_baichuan2(metadata: Mapping[str, Any]) -> bool:
+    """It adds no space, which llama.cpp's converter does not record. The first Baichuan has half its tokens."""
+    return metadata.get("tokenizer.rushlight.dialect") == "baichuan" and len(metadata[f"{GGML}tokens"]) > 100_000
 
 
 def split_merges(merges: Sequence[str]) -> list[tuple[str, str]]:

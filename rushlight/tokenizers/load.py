@@ -68,8 +68,12 @@ def chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
         found = {key: text for key, text in metadata.items() if key.startswith(CHAT_TEMPLATE) and isinstance(text, str)}
         return {key.removeprefix(CHAT_TEMPLATE).lstrip(".") or "default": text for key, text in found.items() if text}
     files = metadata[FILES]
-    if "chat_template.jinja" in files:
-        return {"default": decode_text(files["chat_template.jinja"], "chat_template.jinja")}
+    places = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    own = {name: decode_text(files[place], place) for name, place in places.items() if place in files}
+    return own if "default" in own else _configured_templates(files) | own
+
+
+def _configured_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     entry = (read_json(files, "chat_template.json") | read_json(files, "tokenizer_config.json")).get("chat_template")
     if isinstance(entry, list):
         return {str(item.get("name")): str(item.get("template")) for item in entry if isinstance(item, dict)}

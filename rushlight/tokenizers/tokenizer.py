@@ -100,7 +100,8 @@ class VocabularyTokenizer:
         tail = [*second, *self.suffix_ids]
         if self._vocabulary.kind == "bert":
             return head + tail, [0] * len(head) + [1] * len(tail)
-        ids = [*head, *self.suffix_ids, *tail]  # RoBERTa doubles the separator, and has one segment
+        doubled = [token for token in self.suffix_ids if self.piece(token) == "</s>"]  # as RoBERTa has it
+        ids = [*head, *doubled, *tail]
         return ids, [0] * len(ids)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -6,10 +6,12 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from rushlight.errors import RushlightError
+from rushlight.core.formats import open_checkpoint
 from rushlight.prompts import load_template
 from rushlight.tokenizers import load_tokenizer, tokenizer_blob
 from rushlight.tokenizers.vocabulary import NORMAL
 from tests.conftest import STARTER
+from tests.oracles import split_ids
 from tests.vocabularies import (
     CHATGLM_CPP,
     GPT2,
@@ -197,3 +199,21 @@ def test_a_unigram_header_that_names_no_unknown_token_has_it_by_type():
     keys = {"model": "t5", "tokens": ["<s>", "<pad>", "</s>", "<unk>", "a"], "token_type": [3, 3, 3, 2, 1]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"scores": [0.0] * 5}).items()}
     assert load_tokenizer(metadata).encode("a🦙") == [4, 3]
+
+
+@pytest.mark.parametrize(("names", "ids"), json.loads(split_ids.RECORD.read_text()).items(), ids=lambda x: x[:12])
+def test_every_pre_tokenizer_of_llama_cpp_cuts_as_it_does(names, ids):
+    for name in names.split():
+        tokenizer = load_tokenizer(split_ids.vocabulary(name))
+        ours, theirs = [*tokenizer.prefix_ids, *tokenizer.encode(split_ids.TEXT)], map(int, ids.split())
+        assert list(map(tokenizer.piece, ours)) == list(map(tokenizer.piece, theirs)), name
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "deepseek-llm", "command-r", "qwen2", "llama-bpe"])
+def test_more_of_llama_cpp_s_vocabularies(name, llama_cpp):
+    path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = load_tokenizer(open_checkpoint(path).metadata)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, ids in zip(texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text) == list(map(int, ids.split()))
+        assert tokenizer.decode(tokenizer.encode(text)) == text

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from gguf import PoolingType
 from pydantic import ConfigDict, Field, StrictInt, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
@@ -14,7 +13,9 @@ from rushlight.api.generation.prompt import check_text
 from rushlight.api.runtime import Runtime
 from rushlight.api.validation import parse_json, validate
 from rushlight.core.engine.prefix_cache import shared_length
-from rushlight.core.tasks.embedding import Normalization, Pooling, Text, normalized
+from rushlight.core.models.families import DENSE_LAYERS
+from rushlight.core.tasks.embedding import Dense, Normalization, Pooling, Text, normalized
+from rushlight.core.tensors.checkpoint import PoolingType
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
@@ -79,6 +80,8 @@ class Embedder:
         header, hidden = model_header(runtime), runtime.spec.hidden
         self.runtime = runtime
         self.pooling: Pooling = given.get("pooling") or _own_pooling(runtime)
+        self.dense = [] if self.pooling == "none" else _dense_layers(runtime)
+        hidden = self.dense[-1].outputs if self.dense else hidden
         own_norm = "l2" if header.flag("rushlight.embedding.normalize", True) else "none"
         self.normalization: Normalization = given.get("normalize", own_norm)
         self.dimensions: int = given.get("dimensions", hidden)
@@ -86,6 +89,8 @@ class Embedder:
             raise RushlightError(f"dimensions is {self.dimensions}, but this model's vectors have {hidden}")
         self.prefix = check_text(_prefix(header, given))
         self.lowercase = header.flag("rushlight.embedding.lowercase", False)
+        pools_prompt = header.flag("rushlight.embedding.pools_prompt", True) or not self.prefix
+        self.unpooled = 0 if pools_prompt else len(runtime.tokenizer.prefix_ids) + len(self._encode(self.prefix))
         self.limit = token_limit(runtime, given.get("max_tokens"))
         self.truncate, self.keep = given.get("truncate", False), given.get("keep", "start")
         if "keep" in given and not self.truncate:
@@ -93,6 +98,8 @@ class Embedder:
 
     def __call__(self, inputs: Iterable[Input]) -> Iterator[Embedding]:
         for framed, pooled in pool_each(self.runtime, map(self._frame, inputs), self.pooling):
+            for layer in self.dense:
+                pooled = layer(pooled)
             vector = normalized(pooled[..., : self.dimensions], self.normalization)
             yield Embedding(vector, len(framed.text.ids), framed.cut_tokens)
 
@@ -109,15 +116,16 @@ class Embedder:
         length = len(before) + len(ids) + len(after)
         if length == 0:  # most decoders add nothing to a text, and an empty one needs a vector too
             return Framed(Text([min(tokenizer.end_ids, default=0)]), 0)
+        unpooled = min(self.unpooled, length - 1, self.limit - 1) if isinstance(given, str) else 0
         if (excess := length - self.limit) <= 0:
-            return Framed(Text(before + ids + after), 0)
+            return Framed(Text(before + ids + after, None, unpooled), 0)
         lead = shared_length(self._encode(self.prefix), ids) if isinstance(given, str) else 0
         if excess >= len(ids) - lead:
             raise RushlightError(f"the limit of {self.limit} tokens leaves no room for the text")
         if not self.truncate:
             raise too_long("the text", length, self.limit)
         kept = ids[:-excess] if self.keep == "start" else ids[:lead] + ids[lead + excess :]
-        return Framed(Text(before + kept + after), excess)
+        return Framed(Text(before + kept + after, None, unpooled), excess)
 
     def _checked_ids(self, given: object) -> list[int]:
         if not isinstance(given, list | tuple) or not given:
@@ -166,7 +174,7 @@ def collect(texts: Iterable[Input], embed_each: Callable[[Iterable[Input]], Iter
     cuts.report()
     if isinstance(texts, str):
         return vectors[0]
-    return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors, np.float32).reshape(-1, width)
+    return vectors if vectors and vectors[0].ndim == 2 else np.array(vectors or np.empty((0, width)), np.float32)
 
 
 def numbered(results: Iterator[T], noun: str, index: int = 0) -> Iterator[T]:
@@ -195,16 +203,32 @@ def token_limit(runtime: Runtime, wanted: int | None) -> int:
     )
 
 
+def stated_pooling(runtime: Runtime) -> int:
+    header = model_header(runtime)
+    return header.integer(f"{header.text('general.architecture')}.pooling_type", 0, least=0)
+
+
 def is_reranker(runtime: Runtime) -> bool:
-    return "cls.output.weight" in runtime.checkpoint.tensors
+    """Nothing but its name tells the folder of a Qwen3-Reranker from that of a chat model."""
+    named = runtime.spec.kind == "decoder" and "rerank" in model_header(runtime).text("general.name", "").lower()
+    return named or "cls.output.weight" in runtime.checkpoint.tensors or stated_pooling(runtime) == PoolingType.RANK
+
+
+def _dense_layers(runtime: Runtime) -> list[Dense]:
+    weights, layers = runtime.engine.model.weights, list[Dense]()
+    activations = model_header(runtime).series("rushlight.embedding.dense_activations", [])
+    for name in (name for name in DENSE_LAYERS if f"{name}.weight" in weights):
+        activation = str(activations[len(layers)]) if len(layers) < len(activations) else "identity"
+        layers.append(Dense(weights, name, layers[-1].outputs if layers else runtime.spec.hidden, activation))
+    if runtime.spec.family == "gemma-embedding" and not layers:
+        log.warning("this file was made without the model's two last layers, so its vectors differ from the original's")
+    return layers
 
 
 def _own_pooling(runtime: Runtime) -> Pooling:
     if is_reranker(runtime):
         raise RushlightError(f"{runtime.name} is a cross-encoder: it scores pairs of texts, so use it to rerank")
-    header = model_header(runtime)
-    stated = header.integer(f"{header.text('general.architecture')}.pooling_type", 0, least=0)
-    return POOLINGS.get(stated, "mean" if runtime.spec.kind == "encoder" else "last")
+    return POOLINGS.get(stated_pooling(runtime), "mean" if runtime.spec.kind == "encoder" else "last")
 
 
 def _prefix(header: Fields, given: Mapping[str, Any]) -> str:

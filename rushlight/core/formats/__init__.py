@@ -9,6 +9,7 @@ from rushlight.core.formats.chatglm_bin import read_bin
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.huggingface import read_folder
 from rushlight.core.formats.identify import identify
+from rushlight.core.formats.ollama import in_usual_form
 from rushlight.core.models.families import completed
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError
@@ -33,7 +34,7 @@ def _read(path: Path) -> Checkpoint:
         return read_folder(path)
     match identify(path):
         case "GGUF":
-            return read_gguf(path)
+            return in_usual_form(read_gguf(path))
         case "chatglm.cpp":
             return read_bin(path)
         case "JSON" if path.name == "config.json" or path.name.endswith(".index.json"):

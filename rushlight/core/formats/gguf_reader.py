@@ -52,18 +52,23 @@ class _Part(MappedFile):
 
     def strings(self, count: int) -> list[str]:
         """A vocabulary has hundreds of thousands, so this loop makes no calls of its own."""
-        data, position, limit = self.data, self.position, min(self.size, MAX_HEADER_BYTES)
+        data, position, limit = self.data, self.position, min(len(self.data), MAX_HEADER_BYTES)
         length_at, strings = struct.Struct("<Q").unpack_from, []
         for _ in range(count):
-            start = position = position + 8
-            if position <= limit:
-                position += length_at(data, start - 8)[0]
-            if position > limit:
-                self.require(position)
-                raise self.damaged(f"its header is longer than {MAX_HEADER_BYTES >> 20} MB")
+            if (start := position + 8) > limit:
+                data, limit = self._up_to(start)
+            if (position := start + length_at(data, position)[0]) > limit:
+                data, limit = self._up_to(position)
             strings.append(data[start:position].decode(errors="replace"))
         self.position = position
         return strings
+
+    def _up_to(self, size: int) -> tuple[Any, int]:
+        self.require(size)
+        if size > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header is longer than {MAX_HEADER_BYTES >> 20} MB")
+        self.reach(size)
+        return self.data, min(len(self.data), MAX_HEADER_BYTES)
 
     def value(self, kind: int) -> Any:
         if kind == ValueType.FLOAT32:  # by its shortest spelling, so that 1e-5 is the same number as in a config

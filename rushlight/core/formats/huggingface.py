@@ -8,8 +8,9 @@ from rushlight.core.formats.conversion import convert
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.pytorch_reader import read_pytorch
 from rushlight.core.formats.safetensors_reader import read_safetensors
-from rushlight.core.formats.sentence_settings import read_sentence_settings
+from rushlight.core.formats.sentence_settings import dense_modules, read_sentence_settings
 from rushlight.core.models.families import family_of_config
+from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Tensor
@@ -29,30 +30,41 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 MAX_TOKENIZER_BYTES = 128 << 20
 
 
 def read_folder(folder: Path, given: Path | None = None) -> Checkpoint:
     """`given` is the file of weights that the user named, if any."""
+    metadata = check_folder(folder)
+    config, shards = Fields.from_file(folder / "config.json"), _shards(folder, given)
+    tensors = {name: tensor for shard in shards for name, tensor in read_weights(shard).items()}
+    others = dict.fromkeys([*(folder / name for name in metadata["tokenizer.files"]), *folder.glob("*.json")])
+    checkpoint = convert(family_of_config(config), config, Checkpoint(metadata, tensors, (*shards, *others)))
+    for name, place in dense_modules(folder).items():
+        files = [place / name for name in WEIGHT_FILES if (place / name).is_file()] or [place / WEIGHT_FILES[0]]
+        for stored, tensor in read_weights(files[0]).items():
+            checkpoint.tensors[f"{name}.{stored.removeprefix('linear.')}"] = views.mapped(tensor)
+    return checkpoint
+
+
+def check_folder(folder: Path) -> dict[str, Any]:
+    """The metadata that its small files give. It refuses whatever those show to be unsupported."""
     if not (folder / "config.json").is_file():
         raise RushlightError(f"{folder} has no config.json{_hint(folder)}")
     config = Fields.from_file(folder / "config.json")
     family = family_of_config(config)
+    family.metadata(family.settings(config))
     generation = Fields.from_file(folder / "generation_config.json", optional=True)
-    shards = _shards(folder, given)
-    tensors = {name: tensor for shard in shards for name, tensor in read_weights(shard).items()}
-    tokenizer_files = [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
-    metadata = {
+    return {
         "general.name": _name(folder),
-        "tokenizer.files": {path.name: _contents(path) for path in tokenizer_files},
+        "tokenizer.files": {name: _contents(folder / name) for name in TOKENIZER_FILES if (folder / name).is_file()},
         "tokenizer.rushlight.end_ids": _end_ids(config, config.section("text_config"), generation),
         **_sampling(generation),
         **family.folder_metadata(folder, config),
         **read_sentence_settings(folder, config, family.architecture),
     }
-    settings = [path for path in folder.glob("*.json") if path not in tokenizer_files]
-    return convert(family, config, Checkpoint(metadata, tensors, (*shards, *tokenizer_files, *settings)))
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import struct
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,19 +25,39 @@ MAX_TEXT_BYTES = 64 << 20
 RELEASE_MARGIN = 2 << 20
 
 
+class Remote(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> bytes: ...
+
+
+# Local files that hold only the start of one that lies elsewhere. Its header is fetched, and its weights read as zeros.
+STAND_INS: dict[Path, Remote] = {}
+
+
 class MappedFile:
     """Headers are read in order from `position`. Tensors are only placed, and `check_tensors` must follow."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.remote = path, STAND_INS.get(path)
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
         self.version = self._version()
-        self.data = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        survive_truncation(self.data)
-        self.size = len(self.data)
+        mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        survive_truncation(mapping)
+        self.data: mmap.mmap | bytes = mapping
+        self.size = self.remote.size if self.remote else len(mapping)
         self.position = 0
         self._needed = 0
+
+    def reach(self, size: int) -> None:
+        """Makes sure that so much of the header is at hand."""
+        self.require(size)
+        if self.remote and size > len(self.data):
+            self.data = self.data[:] + self.remote.read(len(self.data), min(self.size, max(size, 4 * len(self.data))))
+            if size > len(self.data):
+                raise self.damaged("the server sent less than it was asked for")
 
     def _version(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
@@ -62,6 +82,7 @@ class MappedFile:
         self.require(self.position + count)
         if not 0 <= count <= MAX_TEXT_BYTES:
             raise self.damaged(f"its header has a field of {count:,} bytes")
+        self.reach(self.position + count)
         self.position += count
         return self.data[self.position - count : self.position]
 
@@ -91,6 +112,13 @@ class MappedFile:
         end = offset + math.prod(shape[:-1]) * width
         self._needed = max(self._needed, end)
         contents = np.frombuffer(self.data, np.uint8)[offset:end]
+        if self.remote:  # a few integers are settings rather than weights
+            settings = kind == TensorType.I64 and end - offset < 4096 and end <= self.size
+            contents = (
+                np.frombuffer(self.remote.read(offset, end), np.uint8)
+                if settings
+                else np.broadcast_to(np.uint8(0), min(end - offset, self.size))
+            )
         return Tensor(
             kind, shape, StoredRows(contents, width), lambda: self.release(offset, end), frozenset([self.check])
         )
@@ -103,6 +131,7 @@ class MappedFile:
         self.release(0, self.size)
 
     def release(self, start: int, stop: int) -> None:
-        if hasattr(mmap, "MADV_DONTNEED"):  # Windows has no such call, and trims mapped pages by itself
+        # Windows has no such call, and trims mapped pages by itself.
+        if hasattr(mmap, "MADV_DONTNEED") and isinstance(self.data, mmap.mmap) and not self.remote:
             start = start // RELEASE_MARGIN * RELEASE_MARGIN
             self.data.madvise(mmap.MADV_DONTNEED, start, stop + RELEASE_MARGIN - start)

@@ -5,12 +5,30 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gguf import PoolingType
-
+from rushlight.core.tensors.checkpoint import PoolingType
 from rushlight.core.tensors.fields import Fields, quoted, read_json
 from rushlight.errors import RushlightError, log
 
 POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+
+
+def _modules(folder: Path) -> list[tuple[str, str]]:
+    """The kind of each, and its folder."""
+    path, modules = folder / "modules.json", []
+    for entry in Fields({"modules": read_json(path)}, str(path)).series("modules") if path.is_file() else ():
+        module = Fields(entry, str(path))
+        modules.append((module.text("type").rpartition(".")[2], module.text("path", "")))
+        if not re.fullmatch(r"(\w[\w -]*)?", modules[-1][1]):
+            raise RushlightError(
+                f"{path}: the module {quoted(modules[-1][0])} in {quoted(modules[-1][1])} is not supported"
+            )
+    return modules
+
+
+def dense_modules(folder: Path) -> dict[str, Path]:
+    """By the names that GGUF has for their tensors, which count from 2."""
+    places = [place for kind, place in _modules(folder) if kind == "Dense"]
+    return {f"dense_{number}": folder / place for number, place in enumerate(places, start=2)}
 
 
 def read_sentence_settings(folder: Path, config: Fields, architecture: str) -> dict[str, Any]:
@@ -19,11 +37,19 @@ def read_sentence_settings(folder: Path, config: Fields, architecture: str) -> d
     path = folder / "modules.json"
     if path.is_file():
         settings["normalize"] = False
-        for entry in Fields({"modules": read_json(path)}, str(path)).series("modules"):
-            module = Fields(entry, str(path))
-            kind, place = module.text("type").rpartition(".")[2], module.text("path", "")
-            if kind == "Pooling" and re.fullmatch(r"\w[\w -]*", place):
-                metadata[f"{architecture}.pooling_type"] = _pooling(Fields.from_file(folder / place / "config.json"))
+        activations = []
+        for kind, place in _modules(folder):
+            if kind == "Pooling" and place:
+                pooling = Fields.from_file(folder / place / "config.json")
+                metadata[f"{architecture}.pooling_type"] = _pooling(pooling)
+                settings |= {} if pooling.flag("include_prompt", True) else {"pools_prompt": False}
+            elif kind == "Dense" and place and not settings["normalize"]:
+                dense = Fields.from_file(folder / place / "config.json")
+                dense.assume({"use_residual": False})
+                activations.append(dense.text("activation_function", "Tanh").rpartition(".")[2].lower())
+                settings["dense_activations"] = activations
+            elif kind == "LogitScore":
+                metadata[f"{architecture}.pooling_type"] = int(PoolingType.RANK)
             elif kind == "Normalize":
                 settings["normalize"] = True
             elif (kind, place) != ("Transformer", ""):
@@ -63,8 +89,6 @@ def read_sentence_settings(folder: Path, config: Fields, architecture: str) -> d
 def _pooling(pooling: Fields) -> int:
     flagged = [key for key in pooling.values if key.startswith("pooling_mode_") and pooling.flag(key, False)]
     modes = pooling.get("pooling_mode", [re.sub(r"^pooling_mode_|_tokens?$", "", key) for key in flagged])
-    if not pooling.flag("include_prompt", True):
-        log.warning("this model leaves its prompt out of the pooling, which is not supported: prompts will count")
     for name, kind in POOLINGS.items():
         if modes in (name, [name]):
             return int(kind)

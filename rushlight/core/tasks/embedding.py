@@ -4,7 +4,8 @@ Texts share a pass with no padding. Each has a state of its own and is pooled fr
 does not depend on its neighbours.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import Transformer
 from rushlight.core.tensors.blocks import FORMATS
 from rushlight.core.tensors.tensor import Floats
+from rushlight.errors import RushlightError
 
 Pooling = Literal["mean", "cls", "last", "none"]
 Normalization = Literal["l2", "l1", "max", "none"]
@@ -28,11 +30,18 @@ STATE_BYTES = 256 << 20  # for the pages of one pass: even the shortest text tak
 # different tokens. A text with no more than this many runs in high precision instead, at half the speed.
 PRECISE_TOKENS = 10
 NORM_ORDERS = {"l2": 2, "l1": 1, "max": np.inf}
+ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: np.array([each * (1 + math.erf(each / math.sqrt(2))) / 2 for each in x.tolist()], np.float32),
+}
 
 
 class Text(NamedTuple):
     ids: list[int]
     token_types: list[int] | None = None  # which half of a pair each id belongs to
+    unpooled: int = 0  # leading tokens that the mean leaves out
 
 
 class Pooler:
@@ -62,7 +71,7 @@ class Pooler:
         model, batch = self.model, []
         require_memory(sum(model.layout.nbytes(len(text.ids)) for text in texts), "the cache for this text")
         self._states += [model.new_state() for _ in texts[len(self._states) :]]
-        for (ids, types), state in zip(texts, self._states, strict=False):
+        for (ids, types, _), state in zip(texts, self._states, strict=False):
             outputs, runs = 1 if pooling == "last" else len(ids), model.spec.bidirectional(len(ids))
             batch.append(SequenceInput(state, ids, outputs=outputs, bidirectional=runs, token_types=types))
         if len(texts[0].ids) > PASS_ROWS and model.spec.kind == "decoder":
@@ -71,7 +80,11 @@ class Pooler:
             hidden = model.ops.read(model.hidden(batch, high_precision=precise))
         ends = np.cumsum([each.outputs for each in batch])
         with np.errstate(all="ignore"):  # the caller refuses what is not finite
-            return [_pool(hidden[end - each.outputs : end], pooling) for each, end in zip(batch, ends, strict=True)]
+            starts = [
+                end - each.outputs + text.unpooled * (pooling == "mean")
+                for each, end, text in zip(batch, ends, texts, strict=True)
+            ]
+            return [_pool(hidden[start:end], pooling) for start, end in zip(starts, ends, strict=True)]
 
     def _in_chunks(self, whole: SequenceInput) -> Floats:
         """A decoder need not see a long text at once, which keeps the scratch memory small."""
@@ -96,18 +109,38 @@ def normalized(vectors: Floats, kind: Normalization) -> Floats:
     return scaled
 
 
-class RankHead:
-    """A cross-encoder's score, from the state of its first token."""
+class Dense:
+    """A layer that follows the pooling."""
 
-    def __init__(self, weights: Weights, hidden: int, sigmoid: bool) -> None:
-        self.dense = weights.floats("cls.weight", hidden, hidden)
-        self.dense_bias = weights.floats("cls.bias", hidden)
-        self.output = weights.floats("cls.output.weight", 1, hidden)[0]
-        self.output_bias = weights.floats("cls.output.bias", 1)[0]
-        self.sigmoid = sigmoid
+    def __init__(self, weights: Weights, name: str, inputs: int, activation: str = "identity") -> None:
+        if activation not in ACTIVATIONS:
+            raise RushlightError(f"the activation {activation!r} after the pooling is not supported")
+        self.weight, self.activation = weights.floats(f"{name}.weight", None, inputs), ACTIVATIONS[activation]
+        self.outputs = len(self.weight)
+        self.bias = weights.floats(f"{name}.bias", self.outputs) if f"{name}.bias" in weights else 0
 
-    def __call__(self, state: Floats) -> float:
+    def __call__(self, x: Floats) -> Floats:
         # NumPy's own sums have a fixed order, while a BLAS product's depends on its threads.
-        inner = np.tanh((self.dense * state).sum(axis=1) + self.dense_bias)
-        score = float((self.output * inner).sum() + self.output_bias)
-        return float(np.exp(-np.logaddexp(0, -score))) if self.sigmoid else score
+        return self.activation(np.einsum("oi,i->o", self.weight, x) + self.bias)
+
+
+def cross_encoder_head(weights: Weights, hidden: int, eps: float) -> Callable[[Floats], float]:
+    """BERT's has tanh between its two layers, and ModernBERT's GELU and a LayerNorm."""
+    normed = "cls.norm.weight" in weights
+    dense, output = (
+        Dense(weights, "cls", hidden, "gelu" if normed else "tanh"),
+        weights.flat("cls.output.weight", hidden),
+    )
+    gain = weights.floats("cls.norm.weight", hidden) if normed else 1
+    shift, bias = (
+        weights.floats(name, size) if name in weights else 0
+        for name, size in (("cls.norm.bias", hidden), ("cls.output.bias", 1))
+    )
+
+    def logit(state: Floats) -> float:
+        inner = dense(state)
+        if normed:
+            inner = (inner - inner.mean()) / np.sqrt(inner.var() + eps) * gain + shift
+        return float(np.sum((output * inner).sum() + bias))
+
+    return logit

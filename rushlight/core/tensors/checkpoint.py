@@ -1,10 +1,17 @@
 """What every model file becomes: GGUF's metadata keys and GGUF's tensor names, whatever the file was."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 from rushlight.core.tensors.tensor import Tensor
+
+
+class PoolingType(IntEnum):
+    """The values of GGUF's `pooling_type`."""
+
+    MEAN, CLS, LAST, RANK = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)

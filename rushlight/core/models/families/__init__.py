@@ -15,19 +15,18 @@ from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import check_types
 from rushlight.errors import RushlightError, log
 
+DENSE_LAYERS = [f"dense_{number}" for number in range(2, 10)]
 # Header keys that `configure` has no need of, or that other parts of the program read.
 INCIDENTAL_KEYS = {
     *("vocab_size", "feed_forward_length", "expert_used_count", "tensor_data_layout", "pooling_type"),
     *("classifier.output_labels", "rope.scaling.finetuned", "rope.freq_base_swa", "attention.rope_pattern"),
+    *(f"{name}_feat_{end}" for name in DENSE_LAYERS for end in ("in", "out")),
 }
-# Tensors that are read outside the layers: by RoPE's scaling, by P-Tuning, and for a cross-encoder's score.
+# Tensors that are read outside the layers: by RoPE's scaling, by P-Tuning, and after the pooling.
 OUTSIDE_TENSORS = (
     *FACTOR_TENSORS,
     "prefix_kv.weight",
-    "cls.weight",
-    "cls.bias",
-    "cls.output.weight",
-    "cls.output.bias",
+    *(f"{name}.{part}" for name in ("cls", "cls.norm", "cls.output", *DENSE_LAYERS) for part in ("weight", "bias")),
 )
 ENCODER_DECODERS = ("t5", "t5encoder", "mt5", "bart", "mbart", "marian", "whisper")
 

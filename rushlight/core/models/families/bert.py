@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gguf import PoolingType
 
 from rushlight.core.layers.ends import Embedding
 from rushlight.core.layers.mlp import Activation
@@ -14,9 +13,24 @@ from rushlight.core.layers.weights import LayerSpec
 from rushlight.core.models.family import Family
 from rushlight.core.models.header import Header
 from rushlight.core.tensors import views
+from rushlight.core.tensors.checkpoint import PoolingType
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
+
+
+def with_classifier(
+    architecture: str, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]
+) -> dict[str, Tensor]:
+    """Only a cross-encoder keeps its head, which is cls and then cls.output."""
+    if metadata.get(f"{architecture}.pooling_type") == PoolingType.RANK:  # an adapter's tensors, for a cross-encoder
+        return tensors
+    if not {"cls.weight", "cls.output.weight"} <= tensors.keys() or "ForToken" in str(config.get("architectures")):
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
+    labels, count = config.section("id2label"), tensors["cls.output.weight"].rows
+    metadata[f"{architecture}.pooling_type"] = int(PoolingType.RANK)
+    metadata[f"{architecture}.classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(count)]
+    return tensors
 
 
 class Bert(Family):
@@ -56,20 +70,8 @@ class Bert(Family):
         return super().tensor_name(stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))
 
     def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
-        """Only a cross-encoder keeps its head, which is tanh(cls(first token)) and then cls.output."""
         metadata["tokenizer.ggml.token_type_count"] = config.integer("type_vocab_size", 2, least=0)
-        if (
-            metadata.get(f"{self.architecture}.pooling_type") == PoolingType.RANK
-        ):  # an adapter's tensors, for a cross-encoder
-            return tensors
-        if not {"cls.weight", "cls.output.weight"} <= tensors.keys() or "ForToken" in str(config.get("architectures")):
-            return {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
-        labels, count = config.section("id2label"), tensors["cls.output.weight"].rows
-        metadata[f"{self.architecture}.pooling_type"] = int(PoolingType.RANK)
-        metadata[f"{self.architecture}.classifier.output_labels"] = [
-            labels.text(str(i), f"LABEL_{i}") for i in range(count)
-        ]
-        return tensors
+        return with_classifier(self.architecture, tensors, config, metadata)
 
     def embedding(self, h: Header) -> Embedding:
         types, norm = "token_types.weight" in h.tensors, self.norm(h, "token_embd_norm")

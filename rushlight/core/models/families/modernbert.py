@@ -6,9 +6,12 @@ from typing import Any
 from rushlight.core.layers.ends import Embedding
 from rushlight.core.layers.residual import Block, PreNorm
 from rushlight.core.layers.weights import LayerSpec
+from rushlight.core.models.families.bert import with_classifier
 from rushlight.core.models.family import Family, layer_kinds
 from rushlight.core.models.header import MAX_LAYERS, Header
+from rushlight.core.tensors.checkpoint import PoolingType
 from rushlight.core.tensors.fields import Fields
+from rushlight.core.tensors.tensor import Tensor
 
 
 class ModernBert(Family):
@@ -30,11 +33,14 @@ class ModernBert(Family):
         "rope_local_base_freq": 1e4,
     }
     assumed = {"is_causal": False}
-    ignored = r"(head|decoder)\..*"  # for masked words
+    ignored = r"decoder\..*"  # for masked words
     names = {
         "embeddings.tok_embeddings": "token_embd",
         "embeddings.norm": "token_embd_norm",
         "final_norm": "output_norm",
+        "head.dense": "cls",
+        "head.norm": "cls.norm",
+        "classifier": "cls.output",
     }
     block_names = {
         "attn_norm": "attn_norm",
@@ -53,6 +59,14 @@ class ModernBert(Family):
             if slides != [index % period != 0 for index in range(len(slides))]:
                 keys["attention.sliding_window_pattern"] = slides
         return keys | {"attention.sliding_window": config.integer("local_attention", 128)}
+
+    def adjust(self, tensors: dict[str, Tensor], config: Fields, metadata: dict[str, Any]) -> dict[str, Tensor]:
+        tensors = with_classifier(self.architecture, tensors, config, metadata)
+        if "cls.weight" in tensors:
+            config.assume({"classifier_activation": "gelu"})
+            pooling = PoolingType.MEAN if config.text("classifier_pooling", "cls") == "mean" else PoolingType.CLS
+            metadata[f"{self.architecture}.classifier.pooling_type"] = int(pooling)
+        return tensors
 
     def embedding(self, h: Header) -> Embedding:
         h.ignore("classifier.pooling_type", "classifier.activation")

@@ -28,6 +28,7 @@ class Qwen3(Qwen2):
     model_types: tuple[str, ...] = ("qwen3",)
     qk_norm = True
     defaults = {**Qwen2.defaults, "head_dim": 128}
+    names = {**Family.names, "score": "cls.output"}  # of a reranker
 
 
 class Qwen3Moe(Qwen3):
