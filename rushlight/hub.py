@@ -1,6 +1,5 @@
 """From a model's name to its files: a path stays as it is, and a hub id is fetched once into Hugging Face's cache."""
 
-import glob
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from rushlight.core.formats.mapped import STAND_INS
 from rushlight.core.models.families import configure
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError, log, silenced
+from rushlight.files import replacing
 from rushlight.tokenizers import load_tokenizer
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ SETTINGS = re.compile(
     r"|tokenization_chatglm\.py"  # searched as text, to tell ChatGLM3 from ChatGLM2
 )
 FIRST_BYTES = 1 << 18
+LISTINGS = ("listings", "trees")  # folders of a cached repository: ours, and the client's
 
 
 def resolve_model(name: str | os.PathLike[str]) -> Path:
@@ -105,19 +106,19 @@ def _target(snapshot: Path, files: list[str]) -> Path:
 def cached(repository: str, tag: str | None, *, unlisted: bool = False) -> Path | None:
     """Looks in the cache directly, since importing the client takes longer than loading a small model.
 
-    The client stores a file only once it is whole, and keeps the repository's listing, which shows whether all are
-    there. What older clients left has no listing, and is trusted only if `unlisted`.
+    The client stores a file only once it is whole, and a listing of the repository, ours or the client's, shows whether
+    all are there. What other programs left may have no listing, and is trusted only if `unlisted`.
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     try:
         commit = (folder / "refs" / "main").read_text().strip()
-        snapshot, tree = folder / "snapshots" / commit, folder / "trees" / f"{commit}.json"
-        if unlisted and not tree.exists():
-            listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-        else:
+        snapshot, trees = folder / "snapshots" / commit, [folder / kind / f"{commit}.json" for kind in LISTINGS]
+        if tree := next(filter(Path.exists, trees), None):
             listing = json.loads(tree.read_bytes())["files"]
+        else:
+            listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if unlisted]
         files = needed_files(listing, repository, tag)
     except (OSError, ValueError, LookupError, TypeError, RushlightError):
         return None
@@ -150,13 +151,22 @@ def _listing(repository: str) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
 
-def _snapshot(repository: str, names: list[str]) -> Path:
-    """Also stores the listing that `cached` reads. The client's bars would show even in a pipe."""
+def _snapshot(repository: str, names: list[str], listing: Collection[str]) -> Path:
+    """File by file from the main branch, which is all that a mirror may have. Also stores the listing for `cached`."""
+    from concurrent.futures import ThreadPoolExecutor
+
     import huggingface_hub as hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with disable_progress_bars():
-        return Path(hub.snapshot_download(repository, allow_patterns=[glob.escape(name) for name in names]))
+    with disable_progress_bars(), ThreadPoolExecutor(8) as pool:  # the client's bars would show even in a pipe
+        paths = pool.map(lambda name: Path(hub.hf_hub_download(repository, name)).parents[name.count("/")], names)
+        snapshot, *others = set(paths)
+    if others:
+        raise RushlightError(f"{repository} changed while it was being downloaded; try again")
+    (folder := snapshot.parents[1] / LISTINGS[0]).mkdir(exist_ok=True)
+    with replacing(folder / f"{snapshot.name}.json") as file:
+        file.write(json.dumps({"files": list(listing)}).encode())
+    return snapshot
 
 
 def _weights(files: list[str]) -> list[str]:
@@ -172,7 +182,7 @@ def _preview(repository: str, tag: str | None) -> Checkpoint | None:
     weights, holder = _weights(files), tempfile.TemporaryDirectory(prefix="rushlight-", ignore_cleanup_errors=True)
     folder = Path(holder.name, repository.partition("/")[2])
     small = [name for name in files if name not in weights]
-    source = _snapshot(repository, small) if small else folder
+    source = _snapshot(repository, small, sizes) if small else folder
     try:
         for name in files:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
@@ -203,10 +213,10 @@ def _fetch(repository: str, tag: str | None) -> Path:
         with silenced():
             configure(header)
             load_tokenizer(header.metadata)
-    files = needed_files(_listing(repository), repository, tag)
+    files = needed_files(listing := _listing(repository), repository, tag)
     log.info("downloading %s from %s", ", ".join(files), repository)
     download(repository, _weights(files))
-    return _target(_snapshot(repository, files), files)
+    return _target(_snapshot(repository, files, listing), files)
 
 
 def fetch_projector(name: str) -> Path | None:
@@ -215,10 +225,10 @@ def fetch_projector(name: str) -> Path | None:
     def fetch(repository: str, tag: str | None) -> Path | None:
         from rushlight.transfers import download
 
-        if (file := best_projector(_listing(repository))) is None:
+        if (file := best_projector(listing := _listing(repository))) is None:
             return None
         download(repository, [file])
-        return _snapshot(repository, [file]) / file
+        return _snapshot(repository, [file], listing) / file
 
     found = HUB_ID.fullmatch(name)
     path = _online(found["repository"], found["tag"], fetch) if found and not _local(name) else None

@@ -1,6 +1,7 @@
 """Vectors and scores against sentence-transformers', and what must hold of them in any batch."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -11,9 +12,10 @@ import rushlight
 from rushlight import RushlightError
 from rushlight.core.formats import open_checkpoint
 from rushlight.hub import resolve_model
-from tests.checkpoints import edit_json, edit_tensors, write_gguf
+from tests.checkpoints import FAMILIES, answers, edit_json, edit_tensors, write_gguf
 from tests.conftest import STARTER
-from tests.embedders import DOCUMENTS, EXPECTED, LONG, MINILM, QUERY, RERANKER, TEXTS, copy_model, least_cosine
+from tests.embedders import DATA, DOCUMENTS, EXPECTED, LONG, MINILM, QUERY, RERANKER, TEXTS, copy_model, least_cosine
+from tests.vocabularies import bytes_only
 from tests.writing import TINY, shared_model
 
 E5 = "intfloat/e5-small-v2"
@@ -35,11 +37,14 @@ def minilm():
         ("e5", E5, {"quantize": "Q8_0"}, 0.999),
         pytest.param("multilingual", MULTILINGUAL, {}, 0.9999, marks=pytest.mark.large),
         pytest.param("xlm-roberta", "FacebookAI/xlm-roberta-base", {}, 0.9999, marks=pytest.mark.large),
+        pytest.param("mpnet", "sentence-transformers/all-mpnet-base-v2", {}, 0.9999, marks=pytest.mark.large),
+        # It feels the half precision of keys and values: with those in float32, the cosine is 0.99999999.
+        pytest.param("modernbert", "answerdotai/ModernBERT-base", {}, 0.999, marks=pytest.mark.large),
     ],
 )
 def test_vectors_match_sentence_transformers(key, name, options, bound):
-    # These two have no Normalize step, so sentence-transformers leaves their lengths alone.
-    settings = {"normalize": "none"} if key in ("xlm-roberta", "multilingual") else {}
+    # These have no Normalize step, so sentence-transformers leaves their lengths alone.
+    settings = {"normalize": "none"} if key in ("xlm-roberta", "multilingual", "modernbert") else {}
     vectors = rushlight.load(name, threads=1, **options).embed(TEXTS, truncate=True, **settings)
     assert vectors.dtype == np.float32 and least_cosine(vectors, EXPECTED[key]) >= bound
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), np.linalg.norm(EXPECTED[key], axis=1), rtol=1e-3)
@@ -135,6 +140,42 @@ def test_settings_come_from_the_models_files(tmp_path, minilm):
     edit_json(folder / "config_sentence_transformers.json", similarity_fn_name="dot")
     expected = minilm.embed("query: hi", pooling="cls", normalize="none")
     assert np.array_equal(rushlight.load(folder, threads=1).embed("hi"), expected)
+
+
+def test_pooling_that_leaves_the_prompt_out(tmp_path):
+    edit_json((folder := copy_model(MINILM, tmp_path)) / "1_Pooling/config.json", include_prompt=False)
+    vector = rushlight.load(folder, threads=1).embed(TEXTS[0], prefix="query: ")
+    assert least_cosine(vector, EXPECTED["minilm-without-prompt"]) >= 0.9999
+
+
+def test_dense_modules_from_the_folder_and_from_the_file_that_quantize_writes(tmp_path):
+    folder = copy_model(MINILM, tmp_path)
+    modules = json.loads((folder / "modules.json").read_text())
+    for name in "2_Dense", "3_Dense":
+        shutil.copytree(DATA / name, folder / name)
+        modules.insert(-1, {"path": name, "type": "sentence_transformers.models.Dense"})
+    (folder / "modules.json").write_text(json.dumps(modules))
+    rushlight.quantize(folder, tmp_path / "m.gguf", type="F16")
+    for path in folder, tmp_path / "m.gguf":
+        vectors = rushlight.load(path, threads=1).embed(TEXTS, truncate=True)
+        assert least_cosine(vectors, EXPECTED["minilm-dense"]) >= 0.9999
+
+
+def test_a_decoder_reranks_by_its_yes_and_no(tmp_path):
+    """The question is as in Qwen3-Reranker's model card, and the score the share of "yes" in the two answers."""
+    vocabulary = bytes_only(["<|im_start|>", "<|im_end|>"], ["yes", "no"])
+    table = np.random.default_rng(0).normal(size=(260, 32)).astype(np.float32)
+    tensors = {"token_embd.weight": table, "output.weight": table[::-1] / 4}
+    path = write_gguf(tmp_path / "m", FAMILIES / "qwen3" / "model.gguf", vocabulary, tensors)
+    model = rushlight.load(path, threads=1, context=512)
+    question = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
+        "web search query, retrieve relevant passages that answer the query\n<Query>: tides\n<Document>: at dawn"
+        "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    yes, no = answers(path, ids=model.tokenize(question, special=False, controls=True), context=512)[-1, 258:]
+    assert model.rerank("tides", ["at dawn"])[0].score == pytest.approx(1 / (1 + np.exp(no - yes)), abs=5e-3)
 
 
 def test_a_nan_names_its_input_and_spoils_no_other(tmp_path, minilm):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 DATA = Path(__file__).parents[1] / "data" / "embedding"
 ENCODERS = {
@@ -19,12 +20,15 @@ ENCODERS = {
     "e5": "intfloat/e5-small-v2",
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "modernbert": "answerdotai/ModernBERT-base",
 }
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def main() -> None:
+    torch.manual_seed(0)
     inputs = json.loads((DATA / "texts.json").read_text(encoding="utf-8"))
     long = " ".join(inputs["documents"] * 12)
     texts, answers = [*inputs["texts"], long], {}
@@ -34,6 +38,15 @@ def main() -> None:
     minilm = SentenceTransformer(ENCODERS["minilm"], device="cpu")
     answers["minilm-tokens"] = minilm.encode(texts[0], output_value="token_embeddings").numpy()
     answers["minilm-prompt"] = minilm.encode(texts[0], prompt="query: ")
+    minilm.set_pooling_include_prompt(False)
+    answers["minilm-without-prompt"] = minilm.encode(texts[0], prompt="query: ")
+    minilm.set_pooling_include_prompt(True)
+    dense = [modules.Dense(384, 24), modules.Dense(24, 16, bias=False, activation_function=torch.nn.Identity())]
+    for number, layer in enumerate(dense, start=2):
+        layer.half().float()
+        (folder := DATA / f"{number}_Dense").mkdir(exist_ok=True)
+        layer.save(str(folder))
+    answers["minilm-dense"] = SentenceTransformer(modules=[minilm[0], minilm[1], *dense, minilm[2]]).encode(texts)
     minilm.tokenizer.truncation_side = "left"
     answers["minilm-end"] = minilm.encode(long)
 
