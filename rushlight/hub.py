@@ -166,7 +166,7 @@ def _snapshot(repository: str, names: list[str], listing: Collection[str]) -> Pa
     (folder := snapshot.parents[1] / LISTINGS[0]).mkdir(exist_ok=True)
     with replacing(folder / f"{snapshot.name}.json") as file:
         file.write(json.dumps({"files": list(listing)}).encode())
-    return snapshot
+    return Path(snapshot)
 
 
 def _weights(files: list[str]) -> list[str]:

@@ -7,8 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from pydantic import PositiveInt
+
 from rushlight.api.model import Model
 from rushlight.api.runtime import Origin, Runtime, stamps
+from rushlight.api.validation import validate
 from rushlight.core.backends import open_backend
 from rushlight.core.backends.state import CacheType
 from rushlight.core.engine.engine import Engine
@@ -50,6 +53,8 @@ def load(
     template: Name | None = None,
     draft: Name | None = None,
     speculate: bool = True,
+    mmproj: Name | None = None,
+    image_tokens: int | None = None,
 ) -> Model:
     """Open a GGUF file, a chatglm.cpp .bin, a Hugging Face folder, or a hub id such as "owner/name:Q4_K_M".
 
@@ -59,8 +64,13 @@ def load(
     check_cache_type(cache_type)
     if draft is not None and not speculate:
         raise RushlightError("a draft model is of no use with speculation switched off")
+    image_tokens = image_tokens if image_tokens is None else validate(PositiveInt, image_tokens, "image_tokens")
     checkpoint = open_model(model, lora)
     spec = configure(checkpoint, context)
+    if mmproj is not None:  # its weights wait for a picture, but a wrong file is refused now
+        from rushlight.api.vision import open_tower
+
+        open_tower(Path(mmproj), spec)
     tokenizer = load_tokenizer(checkpoint.metadata)
     ops = open_backend(backend, threads)
     if quantize is not None:
@@ -79,7 +89,7 @@ def load(
         *(name, time.perf_counter() - started, spec.family, spec.context, ops.name, ops.isa, ops.threads),
     )
     origin = {"model": anywhere(name), "lora": anywhere(lora), "template": anywhere(template)}
-    origin |= {"context": context, "quantize": quantize}
+    origin |= {"context": context, "quantize": quantize, "mmproj": anywhere(mmproj), "image_tokens": image_tokens}
     given = {key: value for key, value in origin.items() if value is not None}
     return Model(Runtime(name, checkpoint, spec, tokenizer, engine, cast(Origin, given), stamps(checkpoint.files)))
 

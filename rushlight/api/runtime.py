@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -12,8 +13,13 @@ from rushlight.core.engine.engine import Engine
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tasks.embedding import Pooler
 from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.errors import RushlightError
+from rushlight.hub import fetch_projector
 from rushlight.prompts import Template, load_template
 from rushlight.tokenizers.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from rushlight.api.vision import Vision
 
 Stamp = tuple[str, int, int]  # a file's path, size and time of change
 
@@ -27,6 +33,8 @@ class Origin(TypedDict, total=False):
     lora: str
     quantize: str
     template: str
+    mmproj: str
+    image_tokens: int
 
 
 def stamps(files: Iterable[Path]) -> list[Stamp]:
@@ -51,6 +59,22 @@ class Runtime:
     def template(self) -> Template | None:
         """Loaded on first use, so that a broken one does not stand in the way of raw text."""
         return load_template(self.checkpoint.metadata, self.tokenizer, self.origin.get("template"))
+
+    @cached_property
+    def vision(self) -> "Vision":
+        from rushlight.api.vision import Vision, find_projector, open_tower
+
+        files, named = self.checkpoint.files, self.origin.get("mmproj")
+        try:
+            if not named and stamps(files) != self.file_stamps:
+                raise RushlightError(f"{self.name} was changed while it was in use; load the model again")
+            path = Path(named) if named else find_projector(files, self.spec) or fetch_projector(self.name)
+        except OSError as error:
+            raise RushlightError(f"cannot look for the vision tower in {error.filename}: {error.strerror}") from None
+        if (tower := open_tower(path, self.spec) if path else None) is None:
+            advice = "" if path else "; if it has a projector (mmproj) file, name that with --mmproj"
+            raise RushlightError(f"{self.name} cannot read pictures, as it has no supported vision tower{advice}")
+        return Vision(self.engine.model.ops, tower, self.origin.get("image_tokens"))
 
     @cached_property
     def pooler(self) -> Pooler:

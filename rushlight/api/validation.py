@@ -13,10 +13,10 @@ from rushlight.errors import RushlightError
 _adapter = cache(TypeAdapter)
 
 
-def validate(kind: Any, value: object, what: str = "") -> Any:
+def validate(kind: Any, value: object, what: str = "", context: object = None) -> Any:
     """`value` converted to `kind`. Numbers and truth values may be spelled as text."""
     try:
-        return _adapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value, context=context)
     except ValidationError as error:
         fault = error.errors()[0]
     place = ".".join(str(part) for part in ((what,) if what else ()) + fault["loc"])

@@ -82,8 +82,8 @@ def chat(
         arguments |= {name: value for name, value in origin.items() if arguments[name] is None}
 
     def load_other(name: str) -> "Model":
-        """An adapter, a draft model and a template file suit only the model that they were given with."""
-        return load_writer(arguments | {"model": name, "lora": None, "draft": None, "template": None})
+        """An adapter, a draft model, a projector and a template file suit only the model that they were given with."""
+        return load_writer(arguments | {"model": name, "lora": None, "draft": None, "template": None, "mmproj": None})
 
     keeper = Keeper(enabled=not no_save)
     keeper.follow(conversation)

@@ -31,6 +31,9 @@ def generate(
     text: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     prompt: Annotated[str | None, _input("--prompt", "-p", metavar="TEXT", help="The same as PROMPT.")] = None,
     file: Annotated[Path | None, _input("--file", "-f", metavar="FILE", help="Read the prompt from a file.")] = None,
+    image: Annotated[
+        list[Path] | None, _input(metavar="FILE", help="A picture, which goes before the text. Repeatable.")
+    ] = None,
     messages: Annotated[Path | None, _input(metavar="FILE", help="Answer a JSON list of messages.")] = None,
     batch: Annotated[
         Path | None, _input(metavar="FILE", help='JSON Lines: each a "prompt" or "messages", with its own settings.')
@@ -79,7 +82,7 @@ def generate(
 
     flags = {"raw": raw or random_prompt or mode == "generate", "controls": controls, "truncate": truncate}
     flags["prompt_logprobs"] = prompt_logprobs
-    settings = sampling.settings(encoding) | checked({"logprobs": logprobs})
+    settings = sampling.settings(encoding) | checked({"logprobs": logprobs, "images": image})
     settings |= {name: True for name, is_set in flags.items() if is_set}
     json = json or logprobs is not None or prompt_logprobs
 

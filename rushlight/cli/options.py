@@ -23,6 +23,7 @@ _model = partial(option, rich_help_panel="Model")
 _sampling = partial(option, rich_help_panel="Sampling (defaults come from the model)")
 _reply = partial(option, rich_help_panel="Length and form of the reply")
 _prompt = partial(option, rich_help_panel="Chat template")
+_pictures = partial(option, rich_help_panel="Pictures")
 
 ModelName = Annotated[
     str | None,
@@ -102,8 +103,14 @@ class WriterOptions:
         bool, _model("--no-speculate", help="No speculative decoding from text that has been seen before.")
     ] = False
 
+    mmproj: Annotated[
+        Path | None, _pictures(metavar="FILE", help="A GGUF model's vision tower. Default: the one beside it.")
+    ] = None
+    image_tokens: Annotated[int | None, _pictures(metavar="N", min=1, help="The most that a picture may take.")] = None
+
     def arguments(self) -> dict[str, Any]:
-        return {"template": self.template, "draft": self.draft, "speculate": not self.no_speculate}
+        seeing = {"mmproj": self.mmproj, "image_tokens": self.image_tokens}
+        return {"template": self.template, "draft": self.draft, "speculate": not self.no_speculate, **seeing}
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ class JinjaLayout:
         self._tokens = {f"{name}_token": tokenizer.piece(token) for name, token in tokenizer.named_ids.items()}
         self._own_syntax = syntax_of(self._tool_source, lambda name: tokenizer.control_id(name) is not None)
         self._thinks_in_parts = bool(re.search(r"""type['"\]]* == ['"]thinking""", self._plain_source))
+        # Early templates for pictures take any content for a list, and would find nothing in a string.
+        self._wants_parts = "'image'" in self._plain_source and not re.search(
+            r"is\s+(not\s+)?string", self._plain_source
+        )
         self._notices = Notices()
         sandbox.start()
 
@@ -104,9 +108,18 @@ class JinjaLayout:
             return None
 
     def _render(self, messages: list[Message], options: Options) -> str:
+        entries = [entry for message in self._with_ids(messages) for entry in self._entries(message)]
+        for entry in entries:
+            text = entry["content"]
+            if isinstance(text, str) and (self._wants_parts or (options.picture and options.picture in text)):
+                pieces = re.split(f"({options.picture})", text) if options.picture else [text]
+                entry["content"] = [
+                    {"type": "image"} if piece == options.picture else {"type": "text", "text": piece}
+                    for piece in filter(None, pieces)
+                ] or [{"type": "text", "text": ""}]
         described = {"description": ""} if self._own_syntax is HARMONY else {}  # it fails without one
         variables = {
-            "messages": [entry for message in self._with_ids(messages) for entry in self._entries(message)],
+            "messages": entries,
             "tools": [{"type": "function", "function": spec | described | spec} for spec in options.specs] or None,
             "documents": None,
             "add_generation_prompt": options.reply,

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from rushlight.errors import RushlightError
 
@@ -28,6 +28,16 @@ class Message:
     thinking: str = ""  # a reasoning model's thoughts before its reply
     name: str = field(default="", compare=False)  # of who speaks, or of the tool whose result this is
     tool_call_id: str = field(default="", compare=False)
+    images: tuple[Any, ...] = ()  # paths, bytes, data URLs or Pillow images; each an `Image` once it is parsed
+    image_places: tuple[int, ...] = ()  # how many characters of the content come before each; none by default
+
+    def parts(self) -> list[Any]:
+        """Its texts and pictures, in order."""
+        parts, done = list[Any](), 0
+        for image, place in zip(self.images, self.image_places or itertools.repeat(0), strict=False):
+            parts += self.content[done:place], image
+            done = place
+        return [part for part in (*parts, self.content[done:]) if part != ""]
 
     def after(self, earlier: "Message", gap: str) -> "Message":
         """This message with another's content in front of its own."""

@@ -19,6 +19,7 @@ class Options:
     thinking: bool | None = None
     reply: bool = True
     variables: dict[str, Any] = field(default_factory=dict)
+    picture: str = ""  # the character that stands for a picture in a message, if the layout should make a part of it
 
 
 class CallDelta(NamedTuple):

@@ -7,8 +7,10 @@ inside every marker that it spells. The text is then cut at the guards, and no m
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 from rushlight.errors import RushlightError
 from rushlight.prompts.messages import Message, check_not_empty, results_in_order, separate_thinking
@@ -22,6 +24,14 @@ from rushlight.tokenizers import Tokenizer
 _GUARDS = range(0x2A6D6, 0x20000, -1)
 _ESCAPED_PAIR = re.compile(r"\\u(d8[0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})")
 _SENTENCE_ENDS = re.compile("(?<=<s>)|(?<=</s>)")
+
+
+VIEW = -1  # stands among a prompt's ids for all the rows of one view of a picture
+
+
+class Pictures(NamedTuple):
+    placeholder: str  # what the model's own template writes for one
+    texts: Sequence[Sequence[str]]  # for each, in order: what stands before, between and after its views
 
 
 class Layout(Protocol):
@@ -49,18 +59,25 @@ class TextTemplate:
         reply: bool = True,
         variables: Mapping[str, Any] | None = None,
         start: str = "",
+        pictures: Pictures | None = None,
     ) -> list[int]:
         check_not_empty(messages)
         messages = [_with_json_arguments(separate_thinking(message)) for message in results_in_order(messages)]
         specs, variables = function_specs(tools), dict(variables or {})
-        guard = _unused_character(to_json([list(map(_texts, messages)), specs, variables, start]))
+        guard, slot = _unused_characters(to_json([list(map(_texts, messages)), specs, variables, start]))
+        messages = [_with_slots(message, slot) for message in messages]
 
         def guarded(text: str) -> str:
             return guard.join(self._tokenizer.break_markers(text))
 
         thinking = False if start else thinking
         options = Options(_map_strings(guarded, specs), thinking, reply, _map_strings(guarded, variables))
-        text = self._layout.lay_out([_map_message(guarded, message) for message in messages], options)
+        messages = [_map_message(guarded, message) for message in messages]
+        text = (
+            self._with_pictures(messages, options, slot, pictures)
+            if pictures
+            else self._layout.lay_out(messages, options)
+        )
         if thinking is False and reply:
             text = self._without_thinking(text, may_call=bool(specs) and not start) + guarded(start)
         text = text.replace(json.dumps(guard)[1:-1], guard)  # as a template's tojson may have escaped it
@@ -69,7 +86,22 @@ class TextTemplate:
             self._tokenizer.control_id(name) is not None for name in ("<s>", "</s>")
         )
         texts = _SENTENCE_ENDS.split(text) if by_sentence else [text]
-        return self._frame([token for text in texts for token in self._tokenizer.encode_parts(text.split(guard))])
+        ids: list[int] = []
+        for text in texts:
+            runs = [self._tokenizer.encode_parts(run.split(guard)) for run in text.split(slot)]
+            ids += [token for run in runs for token in (VIEW, *run)][1:]
+        return self._frame(ids)
+
+    def _with_pictures(self, messages: list[Message], options: Options, slot: str, pictures: Pictures) -> str:
+        """A slot for each view. Where the layout has no place for pictures, they go through it as text."""
+        between: list[str] = []
+        with suppress(RushlightError):
+            between = self._layout.lay_out(messages, replace(options, picture=slot)).split(pictures.placeholder)
+        if len(between) != len(pictures.texts) + 1 or slot in "".join(between):
+            between = self._layout.lay_out(messages, options).replace(json.dumps(slot)[1:-1], slot).split(slot)
+        if len(between) != len(pictures.texts) + 1:
+            raise RushlightError("the chat template leaves out or repeats a message that has a picture")
+        return "".join(text + slot.join(own) for text, own in zip(between, [*pictures.texts, []], strict=True))
 
     def reader(self, prompt_ids: Sequence[int], *, tools: Tools | None = None, continuing: bool = False) -> Reader:
         specs = function_specs(tools) or None
@@ -102,13 +134,18 @@ def _texts(message: Message) -> list[Any]:
     return [message.content, message.thinking, message.name, message.tool_call_id, *map(asdict, message.tool_calls)]
 
 
-def _unused_character(text: str) -> str:
+def _with_slots(message: Message, slot: str) -> Message:
+    if not message.images:
+        return message
+    return replace(message, content="".join(part if isinstance(part, str) else slot for part in message.parts()))
+
+
+def _unused_characters(text: str) -> list[str]:
     used = set(text)
     used.update(json.loads(f'"\\u{high}\\u{low}"') for high, low in _ESCAPED_PAIR.findall(text))
-    for guard in map(chr, _GUARDS):
-        if guard not in used:
-            return guard
-    raise RushlightError("the messages hold every ideograph from U+20000 to U+2A6D6, and one must be left free")
+    if len(free := list(islice((guard for guard in map(chr, _GUARDS) if guard not in used), 2))) == 2:
+        return free
+    raise RushlightError("the messages hold every ideograph from U+20000 to U+2A6D6, and two must be left free")
 
 
 def _with_json_arguments(message: Message) -> Message:

@@ -51,6 +51,7 @@ class Split:
     adds_bos: bool = False  # unless the file says otherwise
     nfc: bool = False
     raw: bool = False  # the pieces are characters rather than bytes
+    drops_rest: bool = False  # what no pattern matches is left out
     changes: tuple[dict[str, Any], ...] = ()  # to the text, before it is cut
 
     @property
@@ -114,11 +115,12 @@ SPLITS = (
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
         adds_bos=True,
     ),
-    Split("gemma4 granite-embed-multi-311m sarvam-moe domyn-small", (_LINES,), raw=True, changes=(_ESCAPED,)),
+    Split("gemma4 granite-embed-multi-311m", (_LINES,), adds_bos=True, raw=True, changes=(_ESCAPED,)),
+    Split("sarvam-moe domyn-small", (_LINES,), raw=True, changes=(_ESCAPED,)),
     Split(
         "mmbert", (_LINES, f"{SPACE}[^{SPACE}]*"), raw=True, changes=(_ESCAPED, _replacing(f"^(?=[^{SPACE}\n])", SPACE))
     ),
-    Split("whitespace", (r"\S+",), raw=True),
+    Split("whitespace", (r"\S+",), raw=True, drops_rest=True),
     Split(
         "soprano",
         (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
@@ -137,8 +139,9 @@ def named_split(name: str) -> Split:
 
 def split_pipeline(split: Split) -> dict[str, Any]:
     """The rule in the terms of a tokenizer.json."""
+    behavior = "Removed" if split.drops_rest else "Isolated"
     steps: list[dict[str, Any]] = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": split.drops_rest}
         for pattern in split.patterns
     ]
     if not split.raw:

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,7 +48,17 @@ WRITTEN = {
     "DEEPSEEK": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{OSLO.arguments}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "HARMONY": f" to=functions.f<|channel|>commentary json<|message|>{OSLO.arguments}",
 }  # fmt: skip
-CITIES = ["2", "true", "", " two\nlines\n", "北京 🦙", "it's \"so\"", "a, b=c) {x: [1]}", "</tool_call>", "x</parameter>y</arg_value>z"]
+CITIES = [
+    "2",
+    "true",
+    "",
+    " two\nlines\n",
+    "北京 🦙",
+    'it\'s "so"',
+    "a, b=c) {x: [1]}",
+    "</tool_call>",
+    "x</parameter>y</arg_value>z",
+]
 ARGUMENTS = [{"city": city} for city in CITIES]
 ARGUMENTS += [{"city": "x", "n": -7, "on": False, "tags": [{"k": "a b", "v": 1.5}, {"k": ""}], "unit": "C"}]
 ARGUMENTS += [{"city": "x", "on": None, "tags": []}]
@@ -68,7 +79,7 @@ def in_random_tokens(text, markers, rng):
     for part in filter(None, re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)):
         data = part.encode()
         cuts = [0, *sorted(rng.sample(range(1, len(data)), rng.randrange(len(data)))), len(data)]
-        pieces += [part] if part in markers else [spell_bytes(data[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+        pieces += [part] if part in markers else [spell_bytes(data[a:b]) for a, b in pairwise(cuts)]
     metadata = bytes_only(("<s>", "</s>", *markers))
     tokens = metadata["tokenizer.ggml.tokens"]
     new = sorted(set(pieces) - set(tokens))
@@ -134,7 +145,11 @@ def test_awkward_arguments_and_several_calls(name):
         ("<|tool_call_start|>[f(city='Oslo', n=2)]<|tool_call_end|>So.", "LFM2", Message("assistant", "So.", (OSLO,))),
         (f"{WRITTEN['QWEN_XML']}and{WRITTEN['QWEN_XML']}", "QWEN_XML", Message("assistant", "and", (OSLO, OSLO))),
         ('Oslo\n{"a": 1}', "GLM_0414", Message("assistant", 'Oslo\n{"a": 1}')),
-        ("<function_calls>open('x')</function_calls>", "OLMO3", Message("assistant", "<function_calls>open('x')</function_calls>")),
+        (
+            "<function_calls>open('x')</function_calls>",
+            "OLMO3",
+            Message("assistant", "<function_calls>open('x')</function_calls>"),
+        ),
     ],
 )
 def test_thinking_text_and_calls_together(text, name, wanted):
@@ -180,13 +195,17 @@ def test_the_grammar_takes_sound_calls_and_no_others(name, spelled):
 @pytest.mark.parametrize("name", WRITTEN)
 def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits(name):
     syntax, rng = getattr(syntaxes, name), random.Random(0)
-    grammar = matcher_for(syntax, markers_in("".join(syntaxes.texts_of(syntax)) + "<|channel|>"), required=True, parallel=False)
+    grammar = matcher_for(
+        syntax, markers_in("".join(syntaxes.texts_of(syntax)) + "<|channel|>"), required=True, parallel=False
+    )
     liked = [*b'"}],<>/\n', *range(257, grammar.tokenizer.size)]
     ending = list(b"\n</parameter>")  # which chance would never spell
     for _ in range(12):
         matcher, ids = grammar.fresh(), []
         while not matcher.is_stopped() and len(ids) < 3000:
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias and not 126 < token < 256]
+            allowed = [
+                token for token, bias in enumerate(matcher.compute_logit_bias()) if bias and not 126 < token < 256
+            ]
             step = [rng.choice([token for token in allowed if token in liked] * 8 + allowed)]
             if name == "QWEN_XML" and matcher.validate_tokens(ending) == len(ending) and rng.random() < 0.2:
                 step = ending
@@ -209,13 +228,15 @@ def round_trip(metadata, markers, override=None):
         reply, result = Message("assistant", "", (call,), "Hm."), Message("tool", "RESULT", tool_call_id="call_1")
         whole = template.render([question, reply, result], tools=SPECS)
         assert "RESULT" in shown(tokenizer, whole)
-        start = len(os.path.commonprefix([prompt, whole]))
+        start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 (these are no paths)
         stop = next((at for at in range(start, len(whole)) if whole[at] in tokenizer.end_ids), len(whole))
         (found,) = read(tokenizer, whole[start:stop], template.call_syntax(), whole[:start]).tool_calls
         assert (found.name, json.loads(found.arguments)) == ("f", arguments)
 
 
-@pytest.mark.parametrize("name", ["deepseek", "gemma4", "glm45", "granite", "harmony", "lfm2", "mistral3", "olmo3", "qwen35"])
+@pytest.mark.parametrize(
+    "name", ["deepseek", "gemma4", "glm45", "granite", "harmony", "lfm2", "mistral3", "olmo3", "qwen35"]
+)
 def test_a_built_in_template_s_calls_are_read_back(name):
     markers = markers_in(repr(TURNS[name]))
     round_trip(bytes_only(("<s>", "</s>", *markers)), markers, name)

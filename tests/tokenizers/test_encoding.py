@@ -5,8 +5,8 @@ import json
 import pytest
 from sentencepiece import SentencePieceProcessor
 
-from rushlight.errors import RushlightError
 from rushlight.core.formats import open_checkpoint
+from rushlight.errors import RushlightError
 from rushlight.prompts import load_template
 from rushlight.tokenizers import load_tokenizer, tokenizer_blob
 from rushlight.tokenizers.vocabulary import NORMAL
@@ -27,6 +27,7 @@ from tests.vocabularies import (
     tiny,
 )
 
+BETWEEN = "\n__ggml_vocab_test__\n"
 UNIGRAM = {"tokenizer.ggml.model": "t5", "tokenizer.ggml.scores": [0.0] * 258}
 REAL = {
     "ChatGLM": "chatglm",
@@ -205,7 +206,7 @@ def test_a_unigram_header_that_names_no_unknown_token_has_it_by_type():
 def test_every_pre_tokenizer_of_llama_cpp_cuts_as_it_does(names, ids):
     for name in names.split():
         tokenizer = load_tokenizer(split_ids.vocabulary(name))
-        ours, theirs = [*tokenizer.prefix_ids, *tokenizer.encode(split_ids.TEXT)], map(int, ids.split())
+        ours, theirs = [*tokenizer.prefix_ids, *tokenizer.encode(split_ids.text_for(name))], map(int, ids.split())
         assert list(map(tokenizer.piece, ours)) == list(map(tokenizer.piece, theirs)), name
 
 
@@ -213,7 +214,7 @@ def test_every_pre_tokenizer_of_llama_cpp_cuts_as_it_does(names, ids):
 def test_more_of_llama_cpp_s_vocabularies(name, llama_cpp):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = load_tokenizer(open_checkpoint(path).metadata)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(BETWEEN).split(BETWEEN)
     for text, ids in zip(texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text) == list(map(int, ids.split()))
         assert tokenizer.decode(tokenizer.encode(text)) == text

@@ -53,6 +53,8 @@ class Conversation:
 
     def set(self, **settings: Unpack[Settings]) -> None:
         """Change settings for the turns to come. None restores a default."""
+        if "images" in settings:
+            raise RushlightError("pictures go with a message: pass them to send or stream")
         changed = checked({**self.settings, **settings})
         chains.rules(self.model.runtime, changed)  # refuses a bad token or grammar now, not at the next turn
         self.settings = changed
@@ -72,22 +74,24 @@ class Conversation:
         """How much of the context the latest turn ended with."""
         return min(self._tokens, self.model.context)
 
-    def send(self, *texts: str) -> Completion:
-        with self.stream(*texts) as stream:
+    def send(self, *texts: str, images: Sequence[Any] = ()) -> Completion:
+        with self.stream(*texts, images=images) as stream:
             return stream.result()
 
-    def stream(self, *texts: str) -> AbstractContextManager[Stream]:
+    def stream(self, *texts: str, images: Sequence[Any] = ()) -> AbstractContextManager[Stream]:
         """`with chat.stream(text) as reply:`. On leaving, the reply joins the history as far as it got."""
         if len(texts) != max(1, len(self.pending_calls)):
             wanted = f"{len(self.pending_calls)} tool results" if self.pending_calls else "one message"
             raise RushlightError(f"the chat is waiting for {wanted}, not {len(texts)}")
         new = [Message("tool" if self.pending_calls else "user", check_text(text)) for text in texts]
+        new[0] = replace(new[0], images=tuple(checked({"images": images})["images"]))
         return self._answer(self.messages + new, retries=0)
 
     def retry(self, text: str | None = None) -> AbstractContextManager[Stream]:
         """Like `stream`, for another reply in place of the last. With a text, the whole last turn is replaced."""
         if text is not None:
-            return self._answer([*self.messages[: self._last_turn()], Message("user", text)], retries=0)
+            *earlier, last = self.messages[: self._last_turn() + 1]
+            return self._answer([*earlier, Message("user", text, images=last.images)], retries=0)
         self._last_turn()
         asked = self.messages[:-1] if self.messages[-1].role == "assistant" else self.messages
         return self._answer(asked, retries=self._retries + 1)
@@ -162,10 +166,10 @@ class Conversation:
                 reply = replace(reply, content=f"{reply.content}{result.stop_string}")
             if result.finish_reason != "cancelled" or reply.content:
                 self.messages, self.forgotten, self._retries = [*messages, reply], first, retries
-                self._ids = result.prompt_ids + result.output_ids
+                self._ids = stream.cache_keys + result.output_ids
                 self._tokens = len(self._ids)
                 if not self.model.engine.model.layout.rewinds:  # the next turn may lay the reply out differently
-                    self._ids = result.prompt_ids[:-1]
+                    self._ids = stream.cache_keys[:-1]
             self.last = result
 
     def _first_kept(self, messages: list[Message], settings: Mapping[str, Any]) -> int:
@@ -191,6 +195,8 @@ class Conversation:
     def _prompt(self, messages: list[Message]) -> Prompt:
         if not self.settings.get("raw"):
             return messages
+        if any(message.images for message in messages):
+            raise RushlightError("a raw chat has no place for pictures")
         text: str = self.settings.get("system", "")
         for message in messages:
             if message.role == "assistant" or not self.reverse_prompts:

@@ -1,7 +1,7 @@
 """A chat's state on disk, so that a long chat resumes without being prefilled again.
 
-The file is: magic, identity (32 bytes), the number of ids (u32), the ids (i32), what `State.save` gives, and a CRC-32
-of it all. It only ever saves time: one that is missing, stale or damaged is ignored.
+The file is: magic, identity (32 bytes), the number of rows (u32), their keys (i64), what `State.save` gives, and a
+CRC-32 of it all. It only ever saves time: one that is missing, stale or damaged is ignored.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from rushlight.core.engine.prefix_cache import Prefix
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, remove_leftovers, replacing
 
-MAGIC = b"rushlight-cache2"
+MAGIC = b"rushlight-cache3"
 HEADER = struct.Struct("<16s32sI")
 CHECKSUM = struct.Struct("<I")
 FOLDER_BYTES = 4 << 30  # for all chats together; those least recently saved go first
@@ -38,7 +38,7 @@ def save_cache(runtime: Runtime, ids: Sequence[int], chat: Path) -> None:
     remove_leftovers(path)
     _make_room(private_folder(path.parent), size, path)
     with replacing(path, private=True) as file:
-        head = HEADER.pack(MAGIC, _identity(runtime), len(known)) + np.array(known, "<i4").tobytes()
+        head = HEADER.pack(MAGIC, _identity(runtime), len(known)) + np.array(known, "<i8").tobytes()
         for block in (memoryview(head), *state.save()):
             file.write(block)
             checksum = zlib.crc32(block, checksum)
@@ -70,11 +70,11 @@ def _read(runtime: Runtime, path: Path) -> Prefix:
         magic, identity, count = HEADER.unpack(head)
         if (magic, identity) != (MAGIC, _identity(runtime)) or count > runtime.context:
             raise ValueError("it was made for another model or backend")
-        read_into(ids := memoryview(bytearray(4 * count)))
+        read_into(ids := memoryview(bytearray(8 * count)))
         state = runtime.engine.model.new_state().load(count, read_into)
         if file.read(CHECKSUM.size + 1) != CHECKSUM.pack(checksum):
             raise ValueError("it is damaged")
-    return Prefix(np.frombuffer(ids, "<i4").astype(np.int64), state)
+    return Prefix(np.frombuffer(ids, "<i8").astype(np.int64), state)
 
 
 def _identity(runtime: Runtime) -> bytes:

@@ -13,14 +13,14 @@ import platformdirs
 from pydantic import Field
 
 from rushlight.api.generation.settings import checked
-from rushlight.api.messages import Messages, message_data
+from rushlight.api.messages import MAY_OPEN_FILES, Messages, message_data
 from rushlight.api.runtime import Origin
 from rushlight.api.validation import parse_json, validate
 from rushlight.errors import RushlightError
 from rushlight.files import read_text, remove_leftovers, replacing
 
-FORMAT, VERSION = "rushlight-chat", 1
-LARGEST_CHAT = 64 << 20
+FORMAT, VERSION = "rushlight-chat", 2  # 2 may hold pictures, as data URLs among a message's parts
+LARGEST_CHAT = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,14 @@ def read_chat(path: Path) -> SavedChat:
     data = parse_json(read_text(path), path)
     if not (isinstance(data, dict) and data.get("format") == FORMAT):
         data = {"messages": data.get("messages", data) if isinstance(data, dict) else data}
-    elif data.get("version") != VERSION:
-        raise RushlightError(f"{path} is a chat of version {data.get('version')!r}; this Rushlight reads {VERSION}")
+    elif data.get("version") not in range(1, VERSION + 1):
+        raise RushlightError(
+            f"{path} is a chat of version {data.get('version')!r}; this Rushlight reads up to {VERSION}"
+        )
     try:
-        chat: SavedChat = validate(SavedChat, data)
+        chat: SavedChat = validate(SavedChat, data, context=None if "version" in data else MAY_OPEN_FILES)
+        if "images" in chat.settings:
+            raise RushlightError("its settings name pictures")
         return replace(chat, settings=checked(chat.settings))
     except RushlightError as error:
         raise RushlightError(f"{path} is not a saved chat: {error}") from None

@@ -1,5 +1,7 @@
 """From what the caller wrote (text, messages, ids or embedding rows) to what the engine reads."""
 
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,26 +12,38 @@ from numpy.typing import NDArray
 from rushlight.api.generation.settings import CONSTRAINTS, offered_tools
 from rushlight.api.messages import parse_messages
 from rushlight.api.runtime import Runtime
+from rushlight.core.engine.job import NO_ID
+from rushlight.core.layers.inputs import Picture
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
-from rushlight.prompts.messages import Message
+from rushlight.images import Image, read_image
+from rushlight.prompts.messages import Message, results_in_order
+from rushlight.prompts.text import VIEW, Pictures, TextTemplate
 from rushlight.tokenizers.protocol import Tokenizer
 
 LONGEST_TEXT = 4_000_000  # characters
 
 Part = str | int | Sequence[int] | NDArray[Any]
+Run = list[int] | Floats | Picture
 Prompt = Part | Sequence[Part] | Sequence[Message | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Encoded:
-    parts: list[list[int] | Floats]
+    parts: list[Run]
     messages: list[Message] | None = None  # if the chat template made it, so that the output is the assistant's turn
     truncated: int = 0
     continuing: bool = False  # it ends inside the assistant's answer
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
+
+
+def flattened(parts: Sequence[Run], picture_id: int = NO_ID) -> list[int]:
+    ids: list[int] = []
+    for part in parts:
+        ids += part if isinstance(part, list) else [picture_id if isinstance(part, Picture) else NO_ID] * len(part)
+    return ids
 
 
 def encode_prompt(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any]) -> Encoded:
@@ -41,13 +55,30 @@ def encode_prompt(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any])
         if settings.get("raw") or settings.get("controls"):
             raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")
         messages = parse_messages(parts)
-        return Encoded([render(runtime, messages, settings)], messages, continuing=bool(_start(messages, settings)))
+        if images := settings.get("images"):
+            messages = _with_images(messages, images)
+        return Encoded(render(runtime, messages, settings), messages, continuing=bool(_start(messages, settings)))
     if wants_chat:
         raise RushlightError("a raw prompt has no place for a system message or tools")
+    if images := settings.get("images"):
+        parts = ["", *images, *parts]  # the empty text brings BOS
     return Encoded(_encode_parts(runtime, parts, settings.get("controls", False)))
 
 
-def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str, Any]) -> list[int]:
+def _with_images(messages: list[Message], images: Sequence[Image]) -> list[Message]:
+    """They go before the text of the user's last message."""
+    if (index := max((i for i, message in enumerate(messages) if message.role == "user"), default=None)) is None:
+        raise RushlightError("there is no message of the user's for the pictures to go with")
+    last = messages[index]
+    places = (0,) * len(images) + last.image_places if last.image_places else ()
+    return [
+        *messages[:index],
+        replace(last, images=(*images, *last.images), image_places=places),
+        *messages[index + 1 :],
+    ]
+
+
+def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str, Any]) -> list[Run]:
     if runtime.template is None:
         raise RushlightError(f"{runtime.name} has no chat template: use raw text, or name a template")
     if "system" in settings:
@@ -63,9 +94,27 @@ def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str,
         thinking = False  # such a constraint binds from the first token, which must then belong to the answer
     start = _start(messages, settings)
     messages = messages[:-1] if settings.get("continue_reply") else messages
-    return runtime.template.render(
-        messages, tools=offered_tools(settings), thinking=thinking, variables=variables, start=start
+    options: dict[str, Any] = {
+        "tools": offered_tools(settings),
+        "thinking": thinking,
+        "variables": variables,
+        "start": start,
+    }
+    if not (images := [image for message in results_in_order(messages) for image in message.images]):
+        return [runtime.template.render(messages, **options)]
+    laid_out = [runtime.vision.lay_out(read_image(image)) for image in images]
+    if not isinstance(runtime.template, TextTemplate):
+        raise RushlightError("this chat template has no place for pictures")
+    pictures = Pictures(runtime.vision.tower.placeholder, [texts for texts, _ in laid_out])
+    views, ids = (
+        (view for _, own in laid_out for view in own),
+        runtime.template.render(messages, pictures=pictures, **options),
     )
+    runs: list[Run] = []
+    for is_view, group in itertools.groupby(ids, VIEW.__eq__):
+        run = list(group)
+        runs += itertools.islice(views, len(run)) if is_view else [run]
+    return runs
 
 
 def _start(messages: Sequence[Message], settings: Mapping[str, Any]) -> str:
@@ -94,21 +143,26 @@ def encode_text(tokenizer: Tokenizer, text: str, *, prefix: bool, suffix: bool, 
     return [*ids, *tokenizer.suffix_ids] if suffix else ids
 
 
-def _encode_parts(runtime: Runtime, parts: Sequence[Any], controls: bool) -> list[list[int] | Floats]:
+def _encode_parts(runtime: Runtime, parts: Sequence[Any], controls: bool) -> list[Run]:
     """Text at either end brings the ids that the model expects there. Ids and rows are taken as they are."""
-    runs: list[list[int] | Floats] = []
+    runs: list[Run] = []
     for index, part in enumerate(parts):
-        run: list[int] | Floats
+        own: list[Run]
         if isinstance(part, str):
-            run = encode_text(
-                runtime.tokenizer, part, prefix=index == 0, suffix=index == len(parts) - 1, controls=controls
-            )
+            ends = {"prefix": index == 0, "suffix": index == len(parts) - 1}
+            own = [encode_text(runtime.tokenizer, part, **ends, controls=controls)]
+        elif isinstance(part, Image | os.PathLike | bytes) or hasattr(part, "getbands"):
+            texts, views = runtime.vision.lay_out(read_image(part))
+            own = [runtime.tokenizer.encode_parts(texts[:1])]
+            for view, text in zip(views, texts[1:], strict=True):
+                own += view, runtime.tokenizer.encode_parts([text])
         else:
-            run = _ids_or_rows(part)
-        if runs and isinstance(runs[-1], list) and isinstance(run, list):
-            runs[-1] += run
-        else:
-            runs.append(run)
+            own = [_ids_or_rows(part)]
+        for run in own:
+            if runs and isinstance(runs[-1], list) and isinstance(run, list):
+                runs[-1] += run
+            else:
+                runs.append(run)
     return runs
 
 
@@ -135,7 +189,7 @@ def fit(runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> Encod
         return prompt
     if len(prompt.parts) != 1 or not isinstance(ids := prompt.parts[0], list):
         raise RushlightError(
-            f"the prompt has {len(prompt)} tokens, and one with embedding rows cannot be cut to {limit}"
+            f"the prompt has {len(prompt)} tokens, and one with pictures or embedding rows cannot be cut to {limit}"
         )
     prefix = runtime.tokenizer.prefix_ids
     lead = len(prefix) if tuple(ids[: len(prefix)]) == prefix and len(prefix) < limit else 0

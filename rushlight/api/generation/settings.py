@@ -8,6 +8,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from rushlight.api.validation import validate
 from rushlight.errors import RushlightError
+from rushlight.images import read_image
 
 MOST_LOGPROBS = 100
 MOST_STOPS = 64
@@ -27,6 +28,10 @@ GGUF_NAMES = {  # under general.sampling
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _pictures(value: object) -> object:
+    return [read_image(source) for source in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _bias(value: float) -> float:
@@ -65,6 +70,7 @@ class Settings(TypedDict, total=False):
     json_schema: dict[str, Any] | None
     regex: str | None
     grammar: str | None
+    images: Annotated[Sequence[Any], BeforeValidator(_pictures)] | None
     system: str | None
     tools: Annotated[list[dict[str, Any]], BeforeValidator(_unwrapped)] | None
     tool_choice: str | None

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rushlight.api.generation import chains
 from rushlight.api.generation.checkpoints import chat_checkpoints
-from rushlight.api.generation.prompt import Encoded, Prompt, encode_prompt, fit, render
+from rushlight.api.generation.prompt import Encoded, Prompt, encode_prompt, fit, flattened, render
 from rushlight.api.generation.results import Chunk, Completion, FinishReason, Logprob, Timings
 from rushlight.api.generation.settings import CONSTRAINTS, holds_calls, offered_tools, with_defaults
 from rushlight.api.generation.transcript import ExactText, PlainReader, Transcript
@@ -48,7 +48,8 @@ class Stream:
             paced=paced,
             checkpoints=_checkpoints(runtime, prompt, settings),
         )
-        self.prompt_ids: list[int] = list(job.ids)
+        picture_id = self._tokenizer.control_id(runtime.vision.tower.token) if job.pictures else None
+        self.prompt_ids: list[int] = flattened(prompt.parts, NO_ID if picture_id is None else picture_id)
         self._transcript = Transcript(
             self._reader(runtime, prompt, settings), stops, settings.get("parallel_tool_calls", True)
         )
@@ -100,6 +101,11 @@ class Stream:
         if not self._job.paced:
             raise RushlightError("a stream may run ahead of its reader: pass paced=True to change its sampler")
         self._job.chain = [*self._rules, *stages]
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """By which the prefix cache knows the prompt."""
+        return list(self._job.keys.tolist())
 
     @property
     def timings(self) -> Timings:
@@ -188,4 +194,5 @@ def _checkpoints(runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any])
         or runtime.engine.model.layout.rewinds
     ):
         return None
-    return chat_checkpoints(list(prompt.parts[0]), prompt.messages, lambda variant: render(runtime, variant, settings))
+    ids = flattened(prompt.parts)
+    return chat_checkpoints(ids, prompt.messages, lambda variant: flattened(render(runtime, variant, settings)))

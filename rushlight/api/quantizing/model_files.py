@@ -13,6 +13,7 @@ from rushlight.core.formats.chatglm_bin_writer import bin_contents
 from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant.presets import SHORT_NAMES, TABLE
+from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
@@ -36,6 +37,19 @@ def gguf_format(source: Checkpoint, spec: ModelSpec, preset: str | None) -> Form
         return gguf_contents(Checkpoint(kept | labels | vocabulary, dict(tensors)))
 
     return contents
+
+
+def projector_contents(projector: Checkpoint) -> Contents:
+    """Float matrices become halves, since a tower is small and feels rounding more than a text model."""
+
+    def stored(name: str, tensor: Tensor) -> Tensor:
+        halved = tensor.type in views.PLAIN_TYPES and len(tensor.shape) > 1 and "position_embd" not in name
+        return views.mapped(tensor, half=True) if halved else tensor
+
+    tensors = {name: stored(name, tensor) for name, tensor in projector.tensors.items()}
+    return gguf_contents(
+        Checkpoint({"general.file_type": int(gguf.LlamaFileType.MOSTLY_F16)} | projector.metadata, tensors)
+    )
 
 
 def bin_format(source: Checkpoint, spec: ModelSpec) -> Format:

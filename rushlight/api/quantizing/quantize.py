@@ -19,8 +19,9 @@ from rushlight.api.quantizing.calibration_text import (
     samples_from,
     widest_row,
 )
+from rushlight.api.vision import find_projector, open_tower
 from rushlight.core.backends import open_backend
-from rushlight.core.formats import open_checkpoint
+from rushlight.core.formats import open_checkpoint, open_projector
 from rushlight.core.formats.adapters import merged
 from rushlight.core.formats.chatglm_bin_writer import bin_type_id
 from rushlight.core.formats.imatrix import read_imatrix
@@ -81,6 +82,9 @@ def quantize(
     opened = open_model(model, lora)
     model_files.check_destination(path, opened.files, force or dry_run)
     spec, source = configure(opened), merged(opened)
+    beside, projector = path.with_name(f"mmproj-{path.name}"), None if as_bin else _projector(opened, spec, path)
+    if projector:
+        model_files.check_destination(beside, projector.files, force or dry_run)
     job = _Job(source, spec, path, workers, progress)
     if as_bin:
         bin_type_id(source, spec, main_type(str(preset)))
@@ -106,6 +110,9 @@ def quantize(
             types = {name: plan.types[name] for name in matrices(source.tensors)}
             tensors = calibrated(job.layerwise(samples.learning), encoder, types)
         model_files.write_contents(path, layout(tensors), lambda done, total: progress("writing", done, total))
+    if projector:
+        model_files.write_contents(beside, model_files.projector_contents(projector), lambda done, total: None)
+        log.warning("the vision tower is in %s", beside)
     written = open_checkpoint(path).tensors
     report = report_on(path.stat().st_size, written, plan.fallbacks, source.tensors)
     if samples:
@@ -114,6 +121,14 @@ def quantize(
         divergence = judge.divergence(source.tensors, written)
         return replace(report, kl=divergence) if spec.predicts else replace(report, cosine_distance=divergence)
     return report
+
+
+def _projector(model: Checkpoint, spec: ModelSpec, output: Path) -> Checkpoint | None:
+    """The model's vision tower, unless it is already a file beside the output."""
+    found = find_projector(model.files, spec)
+    if found is None or (found.is_file() and found.parent.samefile(output.parent)) or not open_tower(found, spec):
+        return None
+    return open_projector(found)
 
 
 def parse_size(size: int | str) -> int:

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import shutil
 import textwrap
 from difflib import get_close_matches
@@ -13,6 +12,7 @@ from rushlight.api.chat.saved_chats import read_chat, recent_chats
 from rushlight.api.generation.settings import Settings, with_defaults
 from rushlight.cli import output
 from rushlight.cli.inputs import read_input, read_json
+from rushlight.cli.screen.paths import dropped_pictures, typed_path
 from rushlight.cli.screen.session import Command, Session
 from rushlight.errors import RushlightError
 
@@ -24,7 +24,7 @@ KEYS = {
     "Ctrl-C": "stop the reply",
     "Ctrl-D": "leave",
 }
-NOT_SETTABLE = ("system", "logprobs", "prompt_logprobs", "stages", "sampler")
+NOT_SETTABLE = ("system", "images", "logprobs", "prompt_logprobs", "stages", "sampler")
 SETTABLE = [name for name in Settings.__annotations__ if name not in NOT_SETTABLE]
 FROM_FILE = {"json_schema": read_json, "tools": read_json, "grammar": read_input}
 
@@ -40,7 +40,7 @@ def clear(session: Session, argument: str) -> None:
     session.keeper.save(session.chat, cache=True)
     session.keeper.follow(None)
     session.chat.clear()
-    session.attachments = []
+    session.attachments, session.images = [], []
     output.notice("A new chat.")
 
 
@@ -72,7 +72,7 @@ def set_option(session: Session, argument: str) -> None:
 def _value(session: Session, name: str, text: str) -> Any:
     """Stop strings and biases add up, as their options do."""
     if name in FROM_FILE:
-        return FROM_FILE[name](_path(text), session.encoding)
+        return FROM_FILE[name](typed_path(text), session.encoding)
     if name == "stop":
         return [*session.chat.settings.get(name, ()), _unquoted(text)]
     if name == "logit_bias":
@@ -105,18 +105,26 @@ def read(session: Session, argument: str) -> None:
     """FILE: put a file's text before your next message"""
     if not argument:
         raise RushlightError("/read needs the name of a file")
-    text, model = read_input(_path(argument).absolute(), session.encoding), session.chat.model
+    text, model = read_input(typed_path(argument).absolute(), session.encoding), session.chat.model
     if (count := len(model.tokenize(text, special=False))) >= model.context:
         raise RushlightError(f"{argument} has {count} tokens, but the context holds {model.context}")
     session.attachments.append(text)
     output.notice(f"{count} tokens will go with your next message. Enter sends them alone.")
 
 
+def image(session: Session, argument: str) -> None:
+    """FILE: show the model a picture with your next message"""
+    if not argument:
+        raise RushlightError("/image needs the name of a file")
+    text, paths = dropped_pictures(argument)
+    session.attach(paths or [typed_path(argument)], text if paths else "")
+
+
 def save(session: Session, argument: str) -> None:
     """FILE: save a copy of the chat"""
     if not argument:
         raise RushlightError("/save needs the name of a file")
-    path = _path(argument)
+    path = typed_path(argument)
     if path.exists() and not _is_saved_chat(path):
         raise RushlightError(f"{path} exists and is not a saved chat, so it was left alone")
     session.chat.save(path, cache=session.keeper.enabled)
@@ -134,7 +142,7 @@ def load(session: Session, argument: str) -> None:
     """[FILE|N]: go on with a saved chat, or list the recent ones"""
     recent = {str(number): path for number, path in enumerate(recent_chats()[:10], start=1)}
     if argument:
-        session.open(recent.get(argument) or _path(argument))
+        session.open(recent.get(argument) or typed_path(argument))
         return
     chats = {number: read_chat(path) for number, path in recent.items() if _is_saved_chat(path)}
     said = {number: [each.content for each in chat.messages if each.role == "user"] for number, chat in chats.items()}
@@ -183,6 +191,7 @@ COMMANDS: dict[str, Command] = {
     "/undo": undo,
     "/edit": edit,
     "/read": read,
+    "/image": image,
     "/save": save,
     "/load": load,
     "/model": switch_model,
@@ -190,7 +199,14 @@ COMMANDS: dict[str, Command] = {
     "/exit": leave,
 }
 SYNONYMS = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
-ARGUMENTS = {"/set": SETTABLE, "/read": None, "/save": None, "/load": None, "/model": None}  # None is a path
+ARGUMENTS = {
+    "/set": SETTABLE,
+    "/read": None,
+    "/image": None,
+    "/save": None,
+    "/load": None,
+    "/model": None,
+}  # None is a path
 
 
 def find_command(name: str) -> Command:
@@ -212,13 +228,6 @@ def _unquoted(text: str) -> str:
     """Quotes keep blanks at the ends, and within them \\n is a newline."""
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     return text[1:-1].replace("\\n", "\n") if quoted else text
-
-
-def _path(text: str) -> Path:
-    """A file dragged onto the terminal comes in quotes."""
-    if "\0" in text:
-        raise RushlightError("a file's name cannot hold a NUL character")
-    return Path(os.path.expanduser(text.strip("\"'")))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def _shown(value: object) -> str:

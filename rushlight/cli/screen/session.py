@@ -3,7 +3,7 @@
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -18,7 +18,9 @@ from rushlight.cli import output, replies
 from rushlight.cli.screen.display import Display
 from rushlight.cli.screen.editor import Editor, Line, Pipe
 from rushlight.cli.screen.keeper import Keeper
+from rushlight.cli.screen.paths import dropped_pictures
 from rushlight.errors import RushlightError, log
+from rushlight.images import Image, read_image
 
 COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)  # a path such as /usr/bin is a message
 
@@ -40,6 +42,7 @@ class Session:
         console = Console(highlight=False, markup=False, emoji=False)
         self.console = console if sys.stdout.isatty() and console.is_interactive else None
         self.attachments: list[str] = []  # for the next message
+        self.images: list[Image] = []  # likewise
         self.failures = 0
 
     def run(self, find_command: Callable[[str], Command], first_message: str | None = None) -> None:
@@ -62,21 +65,41 @@ class Session:
             self.keeper.save(self.chat, cache=True)
 
     def _take(self, line: Line, find_command: Callable[[str], Command]) -> None:
-        if not line.pasted and (command := COMMAND.fullmatch(line.text.strip())):
+        text, paths = dropped_pictures(line.text) if self.interactive else (line.text, [])
+        if paths and not COMMAND.fullmatch(line.text.strip()) and self._sees():
+            self.attach(paths, text)
+        elif not line.pasted and (command := COMMAND.fullmatch(line.text.strip())):
             try:
                 find_command(command[1].lower())(self, command[2] or "")
             except OSError as error:
                 if error.filename is None:  # the terminal or the pipe is gone
                     raise
                 raise RushlightError(f"{error.filename}: {error.strerror}") from None
-        elif line.text.strip() or self.attachments:
+        elif line.text.strip() or self.attachments or self.images:
             self.say(line.text)
+
+    def _sees(self) -> bool:
+        try:
+            return bool(self.chat.model.runtime.vision)
+        except RushlightError as error:
+            log.warning("%s; the path goes as text", error)
+            return False
+
+    def attach(self, paths: Sequence[Path], text: str = "") -> None:
+        """Pictures go with `text`, or else with the next message."""
+        images, vision = list(map(read_image, paths)), self.chat.model.runtime.vision
+        tokens = sum(len(view) for image in images for view in vision.lay_out(image)[1])
+        self.images += images
+        if text.strip():
+            self.say(text)
+        else:
+            output.notice(f"{tokens} tokens of picture will go with your next message.")
 
     def say(self, text: str) -> None:
         texts = ["\n\n".join([*self.attachments, text] if text.strip() else self.attachments)]
-        self.attachments = []
+        images, self.attachments, self.images = self.images, [], []
         texts += [self.source.read(f"{call.name}> ").text for call in self.chat.pending_calls[1:]]
-        self.answer(self.chat.stream(*texts))
+        self.answer(self.chat.stream(*texts, images=images))
 
     def answer(self, turn: AbstractContextManager[Stream]) -> None:
         before = self.chat.messages
@@ -103,7 +126,7 @@ class Session:
         """Go on with a saved chat. A list of messages from elsewhere is left as it is, and saved anew."""
         chat, is_ours = Conversation.load(self.chat.model, path), read_chat(path).version is not None
         self.keeper.save(self.chat, cache=True)
-        self.chat, self.attachments = chat, []
+        self.chat, self.attachments, self.images = chat, [], []
         self.keeper.follow(path if is_ours else None)
         log.warning("%s: %d messages", path, len(chat.messages))
         if self.console:

@@ -15,6 +15,8 @@ from rushlight.core.backends.state import KVRef, RecurrentRef, State, StateLayou
 from rushlight.core.sampling import Candidates, Stage
 from rushlight.core.tensors.tensor import Floats, Tensor
 
+FAR = 1 << 30  # more rows than any sequence has
+
 Rows: TypeAlias = Any
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
@@ -31,6 +33,7 @@ class Span:
     outputs: int = 0  # how many of its last rows `Ops.outputs` keeps
     drafts: int = 0  # how many of its last rows a commit may leave out
     bidirectional: Sequence[range] = ()  # runs of its rows, counted from its first, that see one another
+    windows: Sequence[range] = ()  # runs that cover its rows, for attention that is `local`
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Scoring:
     sinks: tuple[float, ...] = ()  # for each query head, the score of a token whose value is zero
     # For each query head, what is added for keys from n before the query to n after it. Beyond, the ends hold.
     distance_bias: tuple[tuple[float, ...], ...] = ()
+    ahead: int | None = None  # how far ahead a row sees within a bidirectional run; None is as far as it sees behind
+    local: bool = False  # a row sees all of its own one of the span's windows, and nothing else
+
+    def rows_ahead(self, window: int) -> int:
+        return min((window or FAR) - 1 if self.ahead is None else self.ahead, FAR)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rushlight.core.backends.formula import ARITHMETIC, Formula, evaluate, traced
-from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Selection, Span
+from rushlight.core.backends.ops import FAR, Program, Recurrence, Routing, Scoring, Selection, Span
 from rushlight.core.backends.paged import Extent, PagedState
 from rushlight.core.backends.state import (
     MOST_DRAFTS,
@@ -79,7 +79,7 @@ class Routes:
         """`chosen`, [rows, used], overrules the router."""
         scores = FUNCTIONS["sigmoid"](logits) if routing.sigmoid else softmax(logits)
         merits = (scores if routing.sigmoid else logits) + (0 if bias is None else bias)
-        by_group = merits.reshape(len(merits), routing.groups, -1)
+        by_group = merits.reshape(len(merits), routing.groups, merits.shape[1] // routing.groups)
         group_merits = np.sort(by_group)[..., -2 if routing.sigmoid else -1 :].sum(axis=-1)
         left_out = np.argsort(-group_merits, axis=1, kind="stable")[:, routing.groups_used :]
         np.put_along_axis(by_group, left_out[..., None], -np.inf, axis=1)
@@ -298,15 +298,17 @@ def _attend(span: Span, q: Floats, cache: KVRef, scoring: Scoring, selected: NDA
     scores = queries @ k.swapaxes(-1, -2) * scoring.scale  # [KV heads, query heads of each, queries, slots]
     if scoring.softcap:
         scores = scoring.softcap * np.tanh(scores / scoring.softcap)
-    distance, last_seen = own[:, None] - slots, own.copy()
+    distance, first_seen, last_seen = own[:, None] - slots, np.zeros_like(own), own.copy()
     if scoring.alibi_slopes:
         scores -= np.reshape(scoring.alibi_slopes, (spec.heads, -1, 1, 1)) * distance
     if scoring.distance_bias:
         table = np.array(scoring.distance_bias, np.float32)
         scores += table.take(table.shape[1] // 2 - distance, axis=1, mode="clip").reshape(scores.shape)
-    for rows in span.bidirectional:
+    for rows in span.windows if scoring.local else span.bidirectional:
+        first_seen[rows.start : rows.stop] = (start + rows.start) * scoring.local
         last_seen[rows.start : rows.stop] = start + rows.stop - 1
-    visible = (slots <= last_seen[:, None]) & (np.abs(distance) < (spec.window or np.inf)) & selected
+    visible = (first_seen[:, None] <= slots) & (slots <= last_seen[:, None]) & selected
+    visible &= (distance < (spec.window or FAR)) & (-distance <= scoring.rows_ahead(spec.window))
     # A weight of zero would not keep a NaN from the rows that cannot see it, so it goes in through the scores.
     scores = np.where(np.isnan(v.sum(axis=-1))[..., None, :], np.nan, scores)
     scores = np.where(visible, scores, -np.inf)

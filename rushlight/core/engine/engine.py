@@ -17,7 +17,7 @@ from rushlight.core.engine.job import Job
 from rushlight.core.engine.prefix_cache import Prefix, PrefixCache, shared_length
 from rushlight.core.engine.running import Queued, Running
 from rushlight.core.engine.speculation import Drafter
-from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.layers.inputs import Picture, SequenceInput
 from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import BATCH_ROWS, Transformer
 from rushlight.core.tensors.tensor import Ints
@@ -67,13 +67,16 @@ class Engine:
             raise RushlightError("the prompt is empty")
         if job.prompt_length > spec.context:
             raise RushlightError(f"the prompt has {job.prompt_length} tokens, but the context holds {spec.context}")
-        if job.score_prompt and (spec.kind != "decoder" or job.embeddings):
+        if job.score_prompt and (spec.kind != "decoder" or job.embeddings or job.pictures):
             raise RushlightError("a prompt can be scored only when it is all ids and read left to right")
         for part in job.prompt:
+            if isinstance(part, Picture):
+                continue
             self.model.check(part)
             if not isinstance(part, list) and not np.isfinite(part).all():
                 raise RushlightError("the embedding rows hold a NaN or an infinity")
         queued = Queued(job, spec.bidirectional(job.prompt_length))
+        job.keys = queued.keys
         with self._changed:
             if not self._busy:  # jobs that were cancelled before any step would otherwise pile up until there is one
                 self.queue = deque(waiting for waiting in self.queue if not waiting.job.finish_reason)

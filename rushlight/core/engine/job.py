@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rushlight.core.layers.inputs import Picture
 from rushlight.core.sampling import NOT_FINITE, Stage
-from rushlight.core.tensors.tensor import Floats
+from rushlight.core.tensors.tensor import Floats, Ints
 from rushlight.errors import RushlightError
 
-NO_ID = -1  # stands in `Job.ids` for a row of embeddings
+NO_ID = -1  # stands in `Job.ids` for a row of embeddings or of a picture
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -43,7 +44,7 @@ class _Sampled(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    prompt: Sequence[list[int] | Floats]  # runs of ids and of embedding rows [n, hidden]
+    prompt: Sequence[list[int] | Floats | Picture]  # runs of ids, runs of embedding rows [n, hidden], and pictures
     chain: Sequence[Stage] = ()  # the best candidate that it leaves is the token, so an empty chain is greedy
     max_tokens: int | None = None  # None runs to the end of the context
     stop_ids: Collection[int] = ()
@@ -60,7 +61,9 @@ class Job:
 
     ids: list[int] = field(init=False)  # the prompt, then the output without its stop id
     embeddings: dict[int, Floats] = field(init=False)  # by the index of their first row
+    pictures: dict[int, Picture] = field(init=False)
     prompt_length: int = field(init=False)
+    keys: Ints = field(init=False)  # of the prompt in the prefix cache, once it is submitted
     logprobs: list[Logprobs] = field(init=False, default_factory=list)
     prompt_logprobs: list[Logprobs] = field(init=False, default_factory=list)
     finish_reason: FinishReason | None = field(init=False, default=None)
@@ -77,9 +80,11 @@ class Job:
     _unsettled: _Sampled | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.ids, self.embeddings = [], {}
+        self.ids, self.embeddings, self.pictures = [], {}, {}
         for part in self.prompt:
-            if not isinstance(part, list) and len(part):
+            if isinstance(part, Picture):
+                self.pictures[len(self.ids)] = part
+            elif not isinstance(part, list) and len(part):
                 self.embeddings[len(self.ids)] = part
             self.ids += part if isinstance(part, list) else [NO_ID] * len(part)
         self.prompt_length = len(self.ids)

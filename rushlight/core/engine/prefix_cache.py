@@ -8,6 +8,7 @@ import numpy as np
 
 from rushlight.core import machine
 from rushlight.core.backends.state import State
+from rushlight.core.layers.inputs import Picture
 from rushlight.core.tensors.tensor import Floats, Ints
 
 MOST_KEPT = 32
@@ -20,18 +21,19 @@ class Prefix(NamedTuple):
     state: State
 
 
-def row_keys(ids: Sequence[int], embeddings: Mapping[int, Floats], bidirectional: Sequence[range]) -> Ints:
+def row_keys(ids: Sequence[int], given: Mapping[int, Floats | Picture], bidirectional: Sequence[range]) -> Ints:
     """Two sequences that start with the same keys start with the same state.
 
-    A row's key is its id, or a negative hash of its embedding, or of the whole run of rows that it sees.
+    A row's key is its id, or a negative hash of its embedding, its picture, or the whole run of rows that it sees.
     """
 
     def hashed(data: bytes) -> int:
         return -2 - int.from_bytes(hashlib.sha256(data).digest()[:8]) // 4
 
     keys = np.array(ids, np.int64)
-    for first, rows in embeddings.items():
-        keys[first : first + len(rows)] = [hashed(row.tobytes()) for row in rows]
+    for first, rows in given.items():
+        own = hashed(rows.key) if isinstance(rows, Picture) else [hashed(row.tobytes()) for row in rows]
+        keys[first : first + len(rows)] = own
     for run in bidirectional:
         keys[run.start : run.stop] = hashed(keys[run.start : run.stop].tobytes())
     return keys

@@ -21,8 +21,9 @@ from rushlight.errors import RushlightError
 
 class Queued:
     def __init__(self, job: Job, bidirectional: Sequence[range]) -> None:
-        self.job, self.bidirectional = job, bidirectional
-        self.keys = row_keys(job.ids, job.embeddings, bidirectional)  # of the prompt
+        seeing = [range(first, first + len(own)) for first, own in job.pictures.items() if own.bidirectional]
+        self.job, self.bidirectional = job, bidirectional or seeing
+        self.keys = row_keys(job.ids, {**job.embeddings, **job.pictures}, self.bidirectional)  # of the prompt
 
     @property
     def reusable(self) -> Ints:
@@ -75,12 +76,16 @@ class Running:
     def next_input(self, room: int, *, speculate: bool) -> SequenceInput:
         job, start = self.job, self.state.length
         stop = min(len(job.ids), start + room, *(length for length in self.checkpoints if length > start))
+        if job.pictures and not job.output_length:  # a step encodes one picture at most, so that others get a turn
+            stop = min([stop, *[first for first in job.pictures if first >= start][1:2]])
         stop = next((run.stop for run in self.bidirectional if stop - 1 in run), stop)
         self.draft = self._draft() if speculate and job.output_length else []
         ids, outputs = job.ids + self.draft if self.draft else job.ids, int(stop == len(job.ids))
         stop += len(self.draft)
         outputs = stop - start if self.draft or job.score_prompt else outputs
-        return SequenceInput(self.state, ids, stop, outputs, len(self.draft), job.embeddings, self.bidirectional)
+        return SequenceInput(
+            self.state, ids, stop, outputs, len(self.draft), job.embeddings, self.bidirectional, pictures=job.pictures
+        )
 
     def _draft(self) -> list[int]:
         job, spec = self.job, self.model.spec

@@ -14,13 +14,21 @@ from rushlight.core.models.families import completed
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError
 
-__all__ = ["open_checkpoint", "with_adapter"]
+__all__ = ["open_checkpoint", "open_projector", "with_adapter"]
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a model file, any part of a split one, or a Hugging Face folder."""
     with _reading(path):
         return completed(_read(path))
+
+
+def open_projector(path: Path) -> Checkpoint | None:
+    """A vision tower, from an mmproj file or a Hugging Face folder. None where the folder has none."""
+    from rushlight.core.formats.projectors import read_projector
+
+    with _reading(path):
+        return read_projector(path)
 
 
 def with_adapter(checkpoint: Checkpoint, path: Path) -> Checkpoint:

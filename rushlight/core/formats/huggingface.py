@@ -38,7 +38,7 @@ MAX_TOKENIZER_BYTES = 128 << 20
 def read_folder(folder: Path, given: Path | None = None) -> Checkpoint:
     """`given` is the file of weights that the user named, if any."""
     metadata = check_folder(folder)
-    config, shards = Fields.from_file(folder / "config.json"), _shards(folder, given)
+    config, shards = Fields.from_file(folder / "config.json"), shards_of(folder, given)
     tensors = {name: tensor for shard in shards for name, tensor in read_weights(shard).items()}
     others = dict.fromkeys([*(folder / name for name in metadata["tokenizer.files"]), *folder.glob("*.json")])
     checkpoint = convert(family_of_config(config), config, Checkpoint(metadata, tensors, (*shards, *others)))
@@ -89,7 +89,7 @@ def _name(folder: Path) -> str:
     return folder.parent.parent.name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
 
 
-def _shards(folder: Path, given: Path | None) -> list[Path]:
+def shards_of(folder: Path, given: Path | None) -> list[Path]:
     for name in WEIGHT_FILES:
         index = folder / f"{name}.index.json"
         shards = [folder / name] if (folder / name).exists() else _listed(index) if index.is_file() else []

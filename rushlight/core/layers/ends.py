@@ -65,13 +65,10 @@ class EmbeddingTables:
 
     def __call__(self, sequence: SequenceInput) -> Floats:
         rows = sequence.rows
-        ids, given = list(sequence.ids[rows.start : rows.stop]), []
-        for first, embeddings in sequence.embeddings.items():
-            if len(piece := embeddings[max(0, rows.start - first) : max(0, rows.stop - first)]):
-                self.check(piece)
-                place = slice(at := max(0, first - rows.start), at + len(piece))
-                ids[place] = [0] * len(piece)
-                given.append((place, piece))
+        ids, given = list(sequence.ids[rows.start : rows.stop]), list(sequence.given(self.spec.hidden))
+        for place, piece in given:
+            self.check(piece)
+            ids[place] = [0] * len(piece)
         x = np.array(self.look_up(ids)) if given else self.look_up(ids)
         for place, piece in given:
             x[place] = piece

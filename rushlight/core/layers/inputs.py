@@ -9,6 +9,19 @@ from rushlight.core.tensors.tensor import Floats, Ints
 
 
 @dataclass(frozen=True)
+class Picture:
+    """The rows that a vision tower makes of a picture, or of one tile of it. They are made only if they must run."""
+
+    key: bytes  # pictures with the same key have the same rows
+    grid: tuple[int, int]  # tokens down and across
+    bidirectional: bool
+    encode: Callable[[], Floats]  # [tokens, hidden], with any DeepStack rows beside those. It keeps its result.
+
+    def __len__(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+@dataclass(frozen=True)
 class SequenceInput:
     """One sequence's part in a pass, which runs its `rows`: from the end of its state up to `stop`."""
 
@@ -21,10 +34,20 @@ class SequenceInput:
     bidirectional: Sequence[range] = ()  # rows that see one another; a pass has all of such a run or none
     token_types: Sequence[int] | None = None  # of the whole sequence, for BERT; 0 where not given
     positions: Ints | None = None  # [axes, rows], from the family; None is each row's index on every axis
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # like `embeddings`
 
     @property
     def rows(self) -> range:
         return range(self.state.length, len(self.ids) if self.stop is None else self.stop)
+
+    def given(self, hidden: int, part: int = 0) -> Iterator[tuple[slice, Floats]]:
+        """The rows of this pass that come in place of ids, and where they go. Only a picture has parts after 0."""
+        rows = self.rows
+        parts: list[tuple[int, Floats | Picture]] = [*self.pictures.items(), *(() if part else self.embeddings.items())]
+        for first, own in parts:
+            if (low := max(first, rows.start)) < (high := min(first + len(own), rows.stop)):
+                floats = own.encode()[:, part * hidden : (part + 1) * hidden] if isinstance(own, Picture) else own
+                yield slice(low - rows.start, high - rows.start), floats[low - first : high - first]
 
     def chunks(self, rows: int) -> "Iterator[SequenceInput]":
         """The same in passes of about so many rows. Commit each before asking for the next."""

@@ -31,6 +31,17 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class RowMLP:
+    """An MLP outside any layer."""
+
+    mlp: "MLP"
+
+    def build(self, w: Weights) -> RowFunction:
+        mlp = self.mlp.build_experts(w)
+        return lambda x: mlp(x, None)
+
+
+@dataclass(frozen=True)
 class MLP:
     hidden: int
     width: int

@@ -1,6 +1,7 @@
 """RoPE, in the form that `Ops.rotate` takes: head * cos + head[partners] * sin."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,9 +31,33 @@ class Rope:
         other = dict(self.pairs) | {second: first for first, second in self.pairs}
         return tuple(other.get(dimension, dimension) for dimension in range(self.head_dim))
 
+    def in_sections(self, sections: Sequence[int], *, interleaved: bool) -> "Rope":
+        """M-RoPE: so many of the pairs follow the time, the row and the column, in runs or by turns."""
+        places = np.arange(len(self.pairs))
+        if interleaved:
+            axes = np.where(places < 3 * np.array(sections)[places % 3], places % 3, 0)
+        else:
+            axes = np.searchsorted(np.cumsum(sections), places, side="right") % 3
+        return replace(self, axes=tuple(axes.tolist()))
+
     def build(self, w: Weights) -> Layer:
         ops, cos_sin = w.ops, w.input(self, RopeTable)
         return lambda x, p: ops.rotate(x, p[cos_sin], self.partners)
+
+
+def mrope_positions(sequence: SequenceInput) -> Ints | None:
+    """A picture's tokens count down and across from where it starts, and the text resumes past its longer side."""
+    if not sequence.pictures:
+        return None
+    indices = np.arange(sequence.rows.start, sequence.rows.stop)
+    positions, behind = np.stack([indices] * 3), 0
+    for first, picture in sorted(sequence.pictures.items()):
+        inside = (first <= indices) & (indices < first + len(picture))
+        down, across = np.divmod(indices[inside] - first, picture.grid[1])
+        positions[:, inside] = first - behind + np.stack([0 * down, down, across])
+        behind += (saved := len(picture) - max(picture.grid))
+        positions[:, indices >= first + len(picture)] -= saved
+    return positions
 
 
 class RopeTable:

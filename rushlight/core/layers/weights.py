@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
+from rushlight.core.backends.formula import maximum, minimum
 from rushlight.core.backends.ops import Matrix, Ops, Routes, Rows, Vector
 from rushlight.core.backends.state import KV, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.layers.inputs import Input, Pass
@@ -31,6 +32,10 @@ class RowSpec(Protocol):
     """A part that needs nothing but its row, such as a norm."""
 
     def build(self, w: "Weights") -> RowFunction: ...
+
+
+class Product(Protocol):
+    def __call__(self, x: Rows, routes: Routes | None = None) -> Rows: ...
 
 
 def optional(spec: RowSpec | None, w: "Weights") -> RowFunction:
@@ -131,8 +136,26 @@ class Weights:
         tensor = self.tensor(name, *shape)
         return self.backend.table(tensor) if self.backend else tensor.take
 
-    def linear(self, inputs: int, outputs: Mapping[str, int], experts: tuple[int, ...] = ()) -> Linear:
-        """One product for all the named matrices, which read the same input. Each may have a bias."""
+    def linear(self, inputs: int, outputs: Mapping[str, int], experts: tuple[int, ...] = ()) -> Product:
+        """One product for all the named matrices, which read the same input. Each may have a bias, or bounds."""
+        if not any(f"{name}.input_min" in self for name in outputs):
+            return self._linear(inputs, outputs, experts)
+        ops, parts = self.ops, [self._clamped(inputs, name, rows) for name, rows in outputs.items()]
+        return lambda x, routes=None: ops.concat([part(x) for part in parts]) if parts[1:] else parts[0](x)
+
+    def _clamped(self, inputs: int, name: str, outputs: int) -> RowFunction:
+        ops, product = self.ops, self._linear(inputs, {name: outputs}, ())
+        before, after = (
+            [self.vector(self.flat(f"{name}.{side}_{end}", 1)) for end in ("min", "max")]
+            for side in ("input", "output")
+        )
+
+        def clamp(x: Rows, bounds: list[Vector]) -> Rows:
+            return ops.map(lambda x, low, high: minimum(maximum(x, low), high), x, *bounds)
+
+        return lambda x: clamp(product(clamp(x, before)), after)
+
+    def _linear(self, inputs: int, outputs: Mapping[str, int], experts: tuple[int, ...]) -> Linear:
         tensors = {
             f"{self.prefix}{name}.weight": self.tensor(f"{name}.weight", *experts, rows, inputs)
             for name, rows in outputs.items()
@@ -146,10 +169,10 @@ class Weights:
         return Linear(self.ops, inputs, self.backend and self.backend.matrix(tensors, bias), lora, scaler)
 
     def linear_by_head(self, heads: int, inputs: int, name: str, outputs: int) -> RowFunction:
-        ops, matrix = self.ops, self.linear(inputs, {name: outputs}, (heads,)).matrix
+        ops, matrix = self.ops, self._linear(inputs, {name: outputs}, (heads,)).matrix
         return lambda x: ops.linear_by_head(x, matrix)
 
-    def linear_rows(self, inputs: int, name: str, outputs: int, rows: slice) -> Linear:
+    def linear_rows(self, inputs: int, name: str, outputs: int, rows: slice) -> Product:
         """Only some of a matrix's outputs."""
         own = {f"{name}.weight": views.row_slice(self.tensor(f"{name}.weight", outputs, inputs), rows)}
         if f"{name}.weight.lora_a" in self:

@@ -20,8 +20,9 @@ from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.layers.mlp import MLP, Activation
 from rushlight.core.layers.moe import MoE
 from rushlight.core.layers.norm import Norm
-from rushlight.core.layers.residual import Block, PreNorm
-from rushlight.core.layers.rope import Rope
+from rushlight.core.layers.patches import DeepStack
+from rushlight.core.layers.residual import Block, Chain, PreNorm
+from rushlight.core.layers.rope import Rope, mrope_positions
 from rushlight.core.layers.weights import LayerSpec, RowSpec
 from rushlight.core.models import rope_scaling
 from rushlight.core.models.experts import routing
@@ -40,7 +41,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 # Wrappers that put their own name in front of a model's tensors.
-ROOTS = re.compile(r"((base_model|model|language_model|transformer|backbone|bert|roberta|mpnet)\.)*")
+ROOTS = re.compile(r"((base_model|model|language_model|text_model|transformer|backbone|bert|roberta|mpnet)\.)*")
 
 EXPERT_NAMES = {f"mlp.experts.{name}_proj": f"ffn_{name}_exps" for name in ("gate", "up", "gate_up", "down")}
 EXPERT_NAMES |= {"mlp.gate": "ffn_gate_inp", "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
@@ -84,6 +85,7 @@ class Family:
     mlp_norm = "ffn_norm"
     adjacent_pairs = False  # RoPE pairs dimensions (2i, 2i + 1) of a head, rather than (i, i + half)
     mrope_sections: tuple[int, ...] = ()
+    mrope_interleaved = False
     window_period = 0  # every layer but each nth has the sliding window; 0 is every layer
     window_rope = False  # those layers have a RoPE of their own, which is never stretched
     header_defaults: Mapping[str, Any] = {}  # for keys that early GGUF files lack
@@ -199,22 +201,29 @@ class Family:
     def spec(self, h: Header) -> ModelSpec:
         h.ignore("attention.value_length")  # the shapes of the tensors are checked against the keys' length
         embed, experts = self.embedding(h), h.integer("expert_count", 0, least=0, most=MAX_EXPERTS)
+        layers, stacks = [self.layer(h, index) for index in range(h.layers)], self.deep_stacks(h)
+        for index in range(1, stacks + 1):
+            layers[index] = Chain(DeepStack(h.hidden, index), layers[index])
         return ModelSpec(
             family=self.architecture,
             kind=self.kind if h.flag("attention.causal", True) else "encoder",
             context=h.context,
             embed=embed,
-            layers=tuple(self.layer(h, index) for index in range(h.layers)),
+            layers=tuple(layers),
             norm=self.final_norm(h),
             head=self.head(h),
-            positions=self.positions(),
+            positions=self.positions(h),
             heads=h.heads,
             kv_heads=h.kv_heads,
             head_dim=h.head_dim,
             ffn=max(h.per_layer(h.first("expert_feed_forward_length", "feed_forward_length"))),
             experts=experts,
             experts_used=h.integer("expert_used_count", most=experts) if experts else 0,
+            deep_stacks=stacks,
         )
+
+    def deep_stacks(self, h: Header) -> int:
+        return h.integer("n_deepstack_layers", 0, least=0, most=h.layers - 1)
 
     def embedding(self, h: Header) -> Embedding:
         return Embedding(h.tensors["token_embd.weight"].rows, h.hidden)
@@ -264,17 +273,20 @@ class Family:
         return Scoring(scale, h.number("attn_logit_softcapping", 0, least=0))
 
     def rope(self, h: Header, index: int) -> Rope | None:
-        if self.mrope_sections:
-            h.ignore("rope.dimension_sections")  # they tell apart only the rows of a picture
-        rope = rope_scaling.scaled_rope(h, h.tensors, h.head_dim, h.context, adjacent=self.adjacent_pairs)
+        sections = h.series("rope.dimension_sections", [])[:3]  # with which a file always has split pairs
+        adjacent = self.adjacent_pairs and not any(sections)
+        rope = rope_scaling.scaled_rope(h, h.tensors, h.head_dim, h.context, adjacent=adjacent)
+        if any(sections):
+            sections = Fields({"rope.dimension_sections": sections}, h.source).integers("rope.dimension_sections", 3)
+            rope = rope.in_sections(sections, interleaved=self.mrope_interleaved)
         if not (self.window_rope and self.window(h, index)):
             return rope
         size, base = self.head_dim(h, index), h.number(h.first("rope.freq_base_swa", "rope.freq_base"), 1e4, least=2)
         return rope_scaling.plain_rope(size, base, size)
 
-    def positions(self) -> Callable[[SequenceInput], Ints] | None:
+    def positions(self, h: Header) -> Callable[[SequenceInput], Ints | None] | None:
         """What makes `SequenceInput.positions`, if they are not the rows' indices."""
-        return None
+        return mrope_positions if "rope.dimension_sections" in h else None
 
     def feed_forward(self, h: Header, index: int) -> LayerSpec:
         if h.integer("expert_count", 0, least=0) and index >= h.integer("leading_dense_block_count", 0, least=0):

@@ -50,7 +50,7 @@ def yarn_magnitude(factor: float, weight: float = 1) -> float:
 
 
 def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[str, Any]:
-    """A family with M-RoPE gives its usual sections. Text has one position on all their axes, so it is plain RoPE."""
+    """A family with M-RoPE gives its usual sections."""
     rope = parameters(config)
     rope.assume({} if mrope_sections else {"mrope_section": None})
     rope.assume(dict.fromkeys(("long_mscale", "short_mscale", "llama_4_scaling_beta")))
@@ -58,7 +58,7 @@ def rope_metadata(config: Fields, mrope_sections: tuple[int, ...] = ()) -> dict[
     stretch = config.integer("max_position_embeddings") / original
     keys: dict[str, Any]
     match rope.text("rope_type", "default"):
-        case "default" | "llama3" | "proportional":
+        case "default" | "mrope" | "llama3" | "proportional":
             keys = {}
         case "linear":
             keys = {"type": "linear", "factor": rope.number("factor")}

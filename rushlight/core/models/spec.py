@@ -24,7 +24,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     norm: RowSpec | None
     head: Head | None  # None where it was saved without one, for which the token table is no substitute
-    positions: Callable[[SequenceInput], Ints] | None = field(repr=False)  # where they are not the rows' indices
+    positions: Callable[[SequenceInput], Ints | None] | None = field(repr=False)  # where they are not the rows' indices
 
     # What `info`, the quantization mixes and chatglm.cpp's header say of it. The maths is in the layers alone.
     heads: int
@@ -33,6 +33,7 @@ class ModelSpec:
     ffn: int  # of one expert, where there are experts
     experts: int
     experts_used: int
+    deep_stacks: int = 0  # rows that each token of a picture brings beside its embedding
 
     @property
     def vocab_size(self) -> int:

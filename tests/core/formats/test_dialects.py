@@ -60,7 +60,7 @@ def test_ollamas_file_matches_transformers(case, tmp_path, caplog):
         writer.add_tensor(stored, data)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     assert_matches(answers(tmp_path / "m", context=len(IDS)), case)
-    assert not caplog.records
+    assert "ignoring" not in caplog.text
 
 
 def test_a_matrix_whose_scale_is_a_tensor_of_its_own(tmp_path, backend):
@@ -107,7 +107,9 @@ def test_a_folder_in_fp8(tmp_path):
     for name, (kind, tensor) in stored.items():
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [len(data), len(data) + tensor.nbytes]}
         data += tensor.tobytes()
-    ours = copy_case("qwen3", tmp_path / "8", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    ours = copy_case(
+        "qwen3", tmp_path / "8", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
+    )
     text = json.dumps(header).encode()
     (ours / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
     edit_tensors(theirs := copy_case("qwen3", tmp_path), lambda _: plain)

@@ -19,13 +19,11 @@ from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
 from rushlight.core.backends.native.recording import Argument, Extent, Rows
 from rushlight.core.backends.native.sampler import Sampler
 from rushlight.core.backends.native.target import choose_target
-from rushlight.core.backends.ops import Program, Recurrence, Routing, Scoring, Selection
+from rushlight.core.backends.ops import FAR, Program, Recurrence, Routing, Scoring, Selection
 from rushlight.core.backends.paged import PagedState
 from rushlight.core.backends.state import MOST_DRAFTS, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.sampling import Candidates, Stage
 from rushlight.core.tensors.tensor import Floats, Tensor
-
-NO_WINDOW = 1 << 30
 
 
 def _require(condition: bool, operation: str) -> None:
@@ -189,7 +187,8 @@ class NativeOps:
 
     def attend(self, q: Rows, cache: KVRef, scoring: Scoring, selection: Selection | None = None) -> Rows:
         self._use(cache.layout, q)
-        spec, plan, heads = cache.spec, self.batch.attention_plan(cache.spec.window), self._heads(q.width, cache)
+        spec, heads = cache.spec, self._heads(q.width, cache)
+        plan = self.batch.attention_plan(spec.window, scoring.local)
         by_head = scoring.alibi_slopes, scoring.sinks, scoring.distance_bias
         _require(all(len(each) in (0, heads.count) for each in by_head), "attend")
         slopes, sinks, biases = (np.array(each, np.float32) for each in by_head)
@@ -200,8 +199,8 @@ class NativeOps:
         plan.partial_bytes = max(plan.partial_bytes, 4 * heads.partial_floats)
         settings = {"alibi": bool(slopes.size), "bias_count": biases.shape[-1], "sparse": selection is not None}
         kernel = self.compiler.kernel(attention_kernels.attend, heads=heads, softcap=float(scoring.softcap), **settings)
-        window = min(spec.window or NO_WINDOW, NO_WINDOW)
-        arguments = plan.header, q, cache.offset, window, float(scoring.scale), slopes, biases
+        window, ahead = min(spec.window or FAR, FAR), scoring.rows_ahead(spec.window)
+        arguments = plan.header, q, cache.offset, window, ahead, float(scoring.scale), slopes, biases
         self.batch.step("attention", plan.header, spec.heads, kernel, *arguments)
         out = Rows.new(q.extent, heads.count * spec.value_dim)
         self._by_row(

@@ -18,8 +18,8 @@ TASK_ROWS = 12  # a whole number of query tiles, which take turns at a page whil
 class AttentionPlan:
     """For all the KV caches that have one window."""
 
-    def __init__(self, window: int, threads: int) -> None:
-        self.window, self.threads = window, threads
+    def __init__(self, window: int, local: bool, threads: int) -> None:
+        self.window, self.local, self.threads = window, local, threads
         self.header = np.zeros(6, np.int64)
         self.partial_bytes = 0  # the most that the program's attention needs for a row
         self.partials = allocate(0)
@@ -38,12 +38,14 @@ class AttentionPlan:
             pages_at = table.buffer_info()[0] - 8 * oldest
             # A few rows make too few tasks for all the threads, so each of their pages is a task of its own.
             split = span.count <= TASK_ROWS and len(spans) < 4 * self.threads
-            for first, count, seen in _groups(span, start):
-                pages = range(self._first_page(first), max(first + count - 1, seen) // PAGE_SLOTS + 1)
+            for first, count, run in _groups(span.windows if self.local else span.bidirectional, span.count, start):
+                lowest, seen = run.start * self.local, run.stop - 1
+                first_page = max(self._first_page(first), lowest // PAGE_SLOTS)
+                pages = range(first_page, max(first + count - 1, seen) // PAGE_SLOTS + 1)
                 parts, step = (len(pages), 1) if split else (1, len(pages))
                 first_task = len(tasks) // TASK_WORDS
                 for page in pages[::step]:
-                    tasks += len(rows), count, first, seen, pages_at, page, page + step, partial, parts
+                    tasks += len(rows), count, first, lowest, seen, pages_at, page, page + step, partial, parts
                     partial += count
                 rows += [first_task] * count
         if len(self.partials) < partial * self.partial_bytes:
@@ -66,13 +68,14 @@ class AttentionPlan:
         return max(0, slot - self.window + 1) // PAGE_SLOTS if self.window else 0
 
 
-def _groups(span: Span, start: int) -> Iterator[tuple[int, int, int]]:
-    """For each few rows: their first slot, their count, and the last slot of their bidirectional run, or -1."""
+def _groups(runs: Sequence[range], count: int, start: int) -> Iterator[tuple[int, int, range]]:
+    """For each few rows: their first slot, their count, and the slots of their bidirectional run, if any."""
     done = 0
-    for run in (*span.bidirectional, range(span.count, span.count)):
-        if not done <= run.start <= run.stop <= span.count:
+    for run in (*runs, range(count, count)):
+        if not done <= run.start <= run.stop <= count:
             raise ValueError("bidirectional runs must lie within their span, in order")
-        for low, high, seen in (done, run.start, -1), (run.start, run.stop, start + run.stop - 1):
+        slots = range(start + run.start, start + run.stop)
+        for low, high, seen in (done, run.start, range(0)), (run.start, run.stop, slots):
             for first in range(low, high, TASK_ROWS):
                 yield start + first, min(TASK_ROWS, high - first), seen
         done = run.stop

@@ -36,15 +36,15 @@ class Batch(Recording):
         self.output_rows = np.zeros(capacity, np.int64)
         self.threads = threads
         self.layout: StateLayout | None = None  # of the states that it reads and writes
-        self.attention_plans: dict[int, AttentionPlan] = {}  # by window
+        self.attention_plans: dict[tuple[int, bool], AttentionPlan] = {}
         self.recurrent_plan = RecurrentPlan()
         self.inputs = [Rows.new(self.tokens, width) for width in widths]
         self.routes = cache(Routes)  # the layers take turns with it, and so with its rows' memory
         self.kept: list[object] = []  # memory that its steps reach only by address
         self.row_work = 1  # multiply-adds for one token
 
-    def attention_plan(self, window: int) -> AttentionPlan:
-        return self.attention_plans.setdefault(window, AttentionPlan(window, self.threads))
+    def attention_plan(self, window: int, local: bool = False) -> AttentionPlan:
+        return self.attention_plans.setdefault((window, local), AttentionPlan(window, local, self.threads))
 
     def describe(self, spans: Sequence[Span], extents: Sequence[paged.Extent], inputs: Sequence[Floats]) -> None:
         if self.layout and any(span.state.layout is not self.layout for span in spans):

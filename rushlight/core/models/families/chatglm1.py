@@ -97,7 +97,7 @@ class ChatGLM1(Family):
         axes = (0,) * len(first.pairs) + (1,) * len(second.pairs)
         return Rope(h.head_dim, first.pairs + second.pairs, first.frequencies + second.frequencies, axes=axes)
 
-    def positions(self) -> Callable[[SequenceInput], Ints]:
+    def positions(self, h: Header) -> Callable[[SequenceInput], Ints]:
         return _two_positions
 
 

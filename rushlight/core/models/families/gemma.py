@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core.backends.ops import Scoring
+from rushlight.core.backends.ops import FAR, Scoring
 from rushlight.core.layers.ends import Embedding
 from rushlight.core.models.family import Family, window_metadata, with_norms_from_one
 from rushlight.core.models.header import MAX_LAYERS, Header
@@ -54,7 +54,8 @@ class Gemma2(Family):
     def scoring(self, h: Header) -> Scoring:
         # llama.cpp's files do not record the scale. Only the largest size has an unusual one.
         width = h.hidden / h.heads if h.layers == self.layers_of_27b else h.head_dim
-        return replace(super().scoring(h), scale=h.number("attention.scale", 0, least=0) or width**-0.5)
+        scale, ahead = h.number("attention.scale", 0, least=0) or width**-0.5, None if self.kind == "encoder" else FAR
+        return replace(super().scoring(h), scale=scale, ahead=ahead)
 
 
 class Gemma3(Gemma2):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rushlight.core.backends.ops import Scoring
+from rushlight.core.backends.ops import FAR, Scoring
 from rushlight.core.layers.attention import Attention
 from rushlight.core.layers.ends import Embedding
 from rushlight.core.layers.norm import Norm
@@ -106,9 +106,8 @@ class Gemma4(Family):
                 raise RushlightError(f"layer {index} shares a KV cache, but no earlier layer is of its kind")
         one_projection = not self.window(h, index) and f"blk.{index}.attn_v.weight" not in h.tensors
         v_norm = Norm(None, attention.kv.value_dim, h.norm_eps)
-        return replace(
-            attention, scoring=Scoring(1.0), v_norm=v_norm, values_from_keys=one_projection, kv_lender=lender
-        )
+        scoring = Scoring(1.0, ahead=FAR if self.window(h, index) else 0)  # full layers are causal in a picture too
+        return replace(attention, scoring=scoring, v_norm=v_norm, values_from_keys=one_projection, kv_lender=lender)
 
     def feed_forward(self, h: Header, index: int) -> LayerSpec:
         dense = Normed(self.norm(h, "ffn_norm"), self.mlp(h, h.per_layer("feed_forward_length")[index]))

@@ -62,3 +62,9 @@ class SmolLM3(Llama):
 
     def rope(self, h: Header, index: int) -> Rope | None:
         return super().rope(h, index) if h.pattern("attention.rope_pattern", 4, index) else None
+
+
+class SmolVLM(Llama):
+    model_types = ("idefics3", "smolvlm")
+    defaults = {"max_position_embeddings": 2048, "num_attention_heads": 32}
+    ignored = r"(vision_model|connector)\..*"

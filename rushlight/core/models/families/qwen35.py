@@ -22,6 +22,7 @@ class Qwen35(Qwen3):
     architecture = "qwen35"
     model_types: tuple[str, ...] = ("qwen3_5", "qwen3_5_text")
     mrope_sections: tuple[int, ...] = (11, 11, 10)
+    mrope_interleaved = True
     mlp_norm = "post_attention_norm"
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
     assumed = {"attn_output_gate": True, "mlp_only_layers": [], "output_gate_type": "silu"}

@@ -34,9 +34,11 @@ from rushlight.core.backends.native.vector import (
 from rushlight.core.backends.state import KV, PAGE_SLOTS, CacheType
 
 # The words of a plan, which `planning` writes for each batch: its header, each row's first task, and the tasks.
-# A task's rows see every slot up to their own or to SEEN. They have PARTS tasks in a series, each with its partials.
+# A task's rows see the slots from LOWEST up to their own or to SEEN. They have PARTS tasks in a series, each with
+# its partials.
 TASK_COUNT, ROWS_AT, TASKS_AT, PARTIALS_AT, MASKS_AT, MASK_FLOATS = range(6)
-FIRST_ROW, ROW_COUNT, FIRST_SLOT, SEEN, PAGES_AT, FIRST_PAGE, STOP_PAGE, FIRST_PARTIAL, PARTS, TASK_WORDS = range(10)
+FIRST_ROW, ROW_COUNT, FIRST_SLOT, LOWEST, SEEN, PAGES_AT, FIRST_PAGE, STOP_PAGE, FIRST_PARTIAL, PARTS = range(10)
+TASK_WORDS = 10
 
 PARTIAL_EXTRA = 16  # floats after a partial's values: the highest score, the sum of weights, and padding
 NO_SCORE = -1e30
@@ -150,6 +152,7 @@ def attend(
     q: Table,
     offset: Value,
     window: Value,
+    ahead: Value,
     scale: Real,
     slopes: FloatsAt,
     biases: FloatsAt,
@@ -167,9 +170,10 @@ def attend(
     def query(page: Value, index: Value) -> _Query:
         row, head = task[FIRST_ROW] + index // heads.group, kv_head * heads.group + index % heads.group
         own = task[FIRST_SLOT] + index // heads.group - page * PAGE_SLOTS
-        last = maximum(own, minimum(task[SEEN] - page * PAGE_SLOTS, own + window - 1))
+        last = maximum(own, minimum(task[SEEN] - page * PAGE_SLOTS, own + ahead))
         partial = heads.partial(plan, task[FIRST_PARTIAL] + index // heads.group, head)
-        first, stop = maximum(own - window + 1, 0), minimum(last + 1, PAGE_SLOTS)
+        first = maximum(maximum(own - window + 1, task[LOWEST] - page * PAGE_SLOTS), 0)
+        stop = minimum(last + 1, PAGE_SLOTS)
         return _Query(
             q[row] + head * heads.key_dim, partial, head, own, first, stop, mask_row(plan, row) + page * PAGE_SLOTS
         )

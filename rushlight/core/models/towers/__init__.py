@@ -1,0 +1,24 @@
+"""The vision towers. Each is a subclass of `Tower`, and its file is what llama.cpp calls an mmproj."""
+
+from rushlight.core.models.towers.gemma4 import Gemma4Tower, Gemma4Unified
+from rushlight.core.models.towers.qwen import GlmTower, Qwen3Tower, Qwen25Tower
+from rushlight.core.models.towers.siglip import Gemma3Tower, SmolVLMTower
+from rushlight.core.models.towers.tower import Tower
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.fields import Fields, quoted
+from rushlight.core.tensors.tensor import check_types
+from rushlight.errors import RushlightError
+
+TOWERS: list[type[Tower]] = [SmolVLMTower, Gemma3Tower, Qwen25Tower, Qwen3Tower, GlmTower, Gemma4Tower, Gemma4Unified]
+
+
+def configure_tower(checkpoint: Checkpoint) -> Tower:
+    keys = Fields(checkpoint.metadata, "the projector's header")
+    if keys.get("general.architecture") != "clip" or not keys.flag("clip.has_vision_encoder", False):
+        raise RushlightError(f"{checkpoint.files[0]} is not a projector (mmproj) with a vision tower")
+    name = keys.text(keys.first("clip.vision.projector_type", "clip.projector_type"), "mlp")
+    if (kind := next((each for each in TOWERS if each.projector == name), None)) is None:
+        known = ", ".join(each.projector for each in TOWERS)
+        raise RushlightError(f"the projector {quoted(name)} is not supported; these are: {known}")
+    check_types(checkpoint.tensors)
+    return kind(checkpoint)
