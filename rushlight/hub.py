@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from rushlight.core.formats import open_checkpoint
+from rushlight.core.formats import PIECE, open_checkpoint
 from rushlight.core.formats.huggingface import TOKENIZER_FILES, WEIGHT_FILES, check_folder
 from rushlight.core.formats.mapped import STAND_INS
 from rushlight.core.models.families import configure
@@ -40,30 +40,34 @@ LISTINGS = ("listings", "trees")  # folders of a cached repository: ours, and th
 
 def resolve_model(name: str | os.PathLike[str]) -> Path:
     """`name` is a path, `owner/name`, or `owner/name:Q4_K_M` for one GGUF file of a repository."""
-    if path := _local(name):
+    if path := local_path(name):
         return path
     repository, tag = _hub_id(name)
-    return cached(repository, tag) or _online(repository, tag, _fetch)
+    return cached(repository, tag, unlisted=tag is not None) or _online(repository, tag, _fetch)
 
 
 def open_header(name: str | os.PathLike[str]) -> Checkpoint:
     """A model whose weights are not needed. Where they would have to be fetched, they read as zeros."""
-    if path := _local(name) or cached(*_hub_id(name)):
+    if path := local_path(name) or cached(*_hub_id(name)):
         return open_checkpoint(path)
     found = _online(*_hub_id(name), lambda *model: _preview(*model) or _fetch(*model))
     return open_checkpoint(found) if isinstance(found, Path) else found
 
 
-def _local(name: str | os.PathLike[str]) -> Path | None:
+def local_path(name: str | os.PathLike[str]) -> Path | None:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
     return path if name and os.path.exists(path) else None  # noqa: PTH110 (and this one for a name that is too long)
 
 
+def is_id(name: str) -> bool:
+    return bool((found := HUB_ID.fullmatch(name)) and not found["repository"].lower().endswith(WEIGHT_SUFFIXES))
+
+
 def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
-    found = HUB_ID.fullmatch(name) if isinstance(name, str) else None
-    if not found or found["repository"].lower().endswith(WEIGHT_SUFFIXES):
+    if not (isinstance(name, str) and is_id(name)):
         raise RushlightError(f"there is no file or folder {os.fspath(name)!r}, nor is it a hub id like owner/name")
-    return found["repository"], found["tag"]
+    repository, _, tag = name.partition(":")
+    return repository, tag or None
 
 
 def gguf_models(listing: Collection[str]) -> dict[str, list[str]]:
@@ -89,7 +93,12 @@ def needed_files(listing: Collection[str], repository: str, tag: str | None) -> 
             if chosen := [weights] if weights in listing else [name for name in listing if sharded.fullmatch(name)]:
                 return sorted(name for name in listing if name in TOKENIZER_FILES or SETTINGS.fullmatch(name)) + chosen
 
-    if not (models := gguf_models(listing)):
+    models, pieces = gguf_models(listing), [name for name in listing if PIECE.fullmatch(name)]
+    if (cut := [name for name in pieces if not models or (tag and tag.lower() in name.lower())]) and not any(
+        (tag or "").lower() in name.lower() for name in models
+    ):
+        raise RushlightError(f"{repository} has that model only cut into pieces, such as {cut[0]}; fetch and join them")
+    if not models:
         raise RushlightError(f"{repository} has no {'GGUF files' if tag else 'safetensors, PyTorch or GGUF weights'}")
     for each in [tag] if tag else DEFAULT_TAGS:
         wanted = re.compile(rf"(^|[-._/]){re.escape(each)}([-.]|$)", re.IGNORECASE)
@@ -121,6 +130,8 @@ def cached(repository: str, tag: str | None, *, unlisted: bool = False) -> Path 
             listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if unlisted]
         files = needed_files(listing, repository, tag)
     except (OSError, ValueError, LookupError, TypeError, RushlightError):
+        return None
+    if (count := PART.search(files[0])) and files[0].lower().endswith(".gguf") and len(files) != int(count[1]):
         return None
     essential = [name for name in files if name != "README.md"]
     return _target(snapshot, files) if all((snapshot / name).is_file() for name in essential) else None
@@ -231,7 +242,7 @@ def fetch_projector(name: str) -> Path | None:
         return _snapshot(repository, [file], listing) / file
 
     found = HUB_ID.fullmatch(name)
-    path = _online(found["repository"], found["tag"], fetch) if found and not _local(name) else None
+    path = _online(found["repository"], found["tag"], fetch) if found and not local_path(name) else None
     return path if path and "mmproj" in path.name.lower() else None
 
 

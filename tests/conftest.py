@@ -38,5 +38,6 @@ def home(tmp_path, tmp_path_factory, monkeypatch):
     """Throwaway folders for chats, history and caches. The tests share one cache, for the sake of the kernels."""
     monkeypatch.setenv("RUSHLIGHT_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("RUSHLIGHT_CONFIG", os.devnull)
     monkeypatch.delenv("RUSHLIGHT_MODEL", raising=False)
     return tmp_path / "data"

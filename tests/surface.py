@@ -57,7 +57,7 @@ def surface():
         found.update(entry for name in module.__all__ for entry in members(name, getattr(module, name)))
     for name, command in typer.main.get_command(build()).commands.items():
         found.update(f"rushlight {name} {flag}" for each in command.params for flag in each.opts + each.secondary_opts)
-    for route in create_app(Service({}, 1), Rules(True, None, (), 1), set()).routes:
+    for route in create_app(Service([], 1), Rules(True, None, (), 1), set()).routes:
         found.update(f"{method} {route.path}" for method in route.methods)
     found.update(f"POST {path} {key}" for path, (body, _) in POSTS.items() for key in body.model_fields)
     return sorted(found)

@@ -12,12 +12,14 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rushlight.errors import RushlightError
 from rushlight.hub import FIRST_BYTES, needed_files, resolve_model
 from tests.checkpoints import FAMILIES, write_gguf
+from tests.writing import COMMAND
 
 COMMIT = "a" * 40
 GGUFS = [
@@ -124,7 +126,7 @@ def hub(tmp_path):
     server.requests, server.stalls, server.stalled = [], None, threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
-    def start(name):
+    def start(name, *command):
         script = """if True:
             import sys, rushlight.hub
             try:
@@ -138,7 +140,9 @@ def hub(tmp_path):
             "NO_PROXY": "127.0.0.1",
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([sys.executable, "-c", script, name], env=environment, **pipes)
+        return subprocess.Popen(
+            [*COMMAND, *command, name] if command else [sys.executable, "-c", script, name], env=environment, **pipes
+        )
 
     server.start = start
     yield server
@@ -185,3 +189,21 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp
     }
     assert "'rwkv7' is not supported" in hub.start("owner/name").communicate()[1]
     assert max(hub.sent.values()) <= FIRST_BYTES
+
+
+def test_only_pull_fetches_weights(hub):
+    assert "llama" in hub.start("owner/name", "info").communicate()[0]
+    assert json.loads(hub.start("owner/name", "tokenize", "a", "--json", "-m").communicate()[0])["ids"] == [1]
+    assert hub.sent["model.safetensors"] <= 2 * FIRST_BYTES and hub.start("--json", "list").communicate()[0] == ""
+    path = Path(hub.start("owner/name", "pull").communicate()[0].strip())
+    assert (path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    assert json.loads(hub.start("--json", "list").communicate()[0])["name"] == "owner/name"
+
+
+def test_a_download_that_would_not_fit_is_not_begun(tmp_path, monkeypatch):
+    from rushlight import transfers
+
+    monkeypatch.setattr(transfers, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(transfers.hub, "get_hf_file_metadata", lambda _: SimpleNamespace(etag=COMMIT, size=10**18))
+    with pytest.raises(RushlightError, match="GB free"):
+        transfers.download("owner/name", ["model.gguf"])

@@ -40,6 +40,35 @@ class Script:
         return candidates.keep(candidates.ids == (self.ids.pop(0) if len(self.ids) > 1 else self.ids[0]))
 
 
+class Actor:
+    """A sampler stage that writes what `reply` makes of the prompt's text, which ends as HERMES_TEMPLATE's does."""
+
+    def __init__(self, tokenizer, reply):
+        self.tokenizer, self.reply = tokenizer, reply
+
+    def __call__(self, candidates, history):
+        spell = self.tokenizer.token_bytes
+        prompt, _, written = b"".join(map(spell, history)).rpartition(b"assistant:")
+        rest = self.reply(prompt.decode()).encode()[len(written) :]
+        fitting = [token for token in range(self.tokenizer.size) if spell(token) and rest.startswith(spell(token))]
+        allowed = [token for token in fitting if token in candidates.ids] if rest else [min(self.tokenizer.end_ids)]
+        return (
+            candidates.keep(candidates.ids == allowed[-1]) if allowed and allowed[-1] in candidates.ids else candidates
+        )
+
+
+def actor(folder, reply):
+    """A model of the test's own, with tools and thinking, that answers as `reply` says."""
+    (folder / "hermes.jinja").write_text(HERMES_TEMPLATE.replace("{% if enable_thinking %}<think>{% endif %}", ""))
+    model = rushlight.load(TINY, threads=1, template=folder / "hermes.jinja", speculate=False)
+    model.runtime.defaults = {"sampler": [Actor(model.tokenizer, reply)]}
+    return model
+
+
+def call_text(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
 def saying(text, path):
     """Options that leave the model one thing to say."""
     path.write_text(f"start: {json.dumps(text, ensure_ascii=False)}\n", encoding="utf-8")
@@ -71,7 +100,8 @@ def command(name, *arguments, stdin=b"", model=TINY):
         mock.patch.dict(os.environ),
         mock.patch.multiple(log, handlers=[], propagate=True, level=log.level),
     ):
-        status = run([name, *(["-m", model] if model else []), "-t", "1", *map(str, arguments)])
+        named = ["-m", model] if model and "-m" not in arguments else []
+        status = run([name, *([] if name in ("pull", "list", "rm") else [*named, "-t", "1"]), *map(str, arguments)])
     log.setLevel(log.level)  # which forgets the answers cached under the command's level
     return Outcome(status, out.getvalue(), err.getvalue())
 

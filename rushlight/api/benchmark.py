@@ -12,6 +12,7 @@ from rushlight.api.generation.stream import Stream, start_stream
 from rushlight.api.runtime import Runtime
 from rushlight.api.validation import validate
 from rushlight.core.engine.engine import MOST_RUNNING, Engine
+from rushlight.core.models.transformer import Transformer
 from rushlight.errors import RushlightError
 
 
@@ -40,7 +41,8 @@ def benchmark(
         raise RushlightError(f"at most {MOST_RUNNING} sequences run at once")
     if (needed := depth + max(prompt_tokens, 1 + gen_tokens)) > runtime.context:
         raise RushlightError(f"the benchmark needs {needed} tokens, but the context holds {runtime.context}")
-    with runtime.engine.exclusive() as model:
+
+    def measure(model: Transformer) -> Benchmark:
         if profile and model.ops.name != "native":
             raise RushlightError("a profile needs the native backend")
         # An engine of its own has no speculation, and leaves the model's prefix cache alone.
@@ -48,6 +50,8 @@ def benchmark(
         prefill = runs.measure(prompt_tokens, 0, 1) if prompt_tokens else None
         decode = runs.measure(1, gen_tokens, sequences) if gen_tokens else None
         return Benchmark(model.ops.name, model.ops.isa, model.ops.threads, prefill, decode)
+
+    return runtime.engine.exclusive(measure)
 
 
 class _Runs:

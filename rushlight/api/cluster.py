@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from logging.handlers import BufferingHandler
+from operator import attrgetter
 from typing import Any, Self, Unpack
 from unittest.mock import patch
 
@@ -24,7 +25,7 @@ from rushlight.api.generation.prompt import Prompt
 from rushlight.api.generation.results import Completion
 from rushlight.api.generation.settings import Settings, checked
 from rushlight.api.loading import Name, anywhere, load, model_name, open_model
-from rushlight.api.model import Model
+from rushlight.api.model import Model, raising
 from rushlight.api.validation import validate
 from rushlight.core.engine.engine import MOST_RUNNING
 from rushlight.core.machine import default_threads
@@ -60,7 +61,7 @@ class Cluster:
                 _connect(ray, address, max(default_threads(), (workers or 1) * (threads or 1)))
             self.workers, self.threads = _fit(ray, workers, threads)
             self._exit = undo.pop_all()
-        files = {name: anywhere(options.get(name)) for name in ("lora", "template", "draft")}
+        files = {name: anywhere(options.get(name)) for name in ("lora", "template", "draft", "mmproj")}
         self._options = options | files | {"model": anywhere(model_name(model)), "threads": self.threads}
         log.info("running on Ray: %d workers of %d threads", self.workers, self.threads)
 
@@ -85,7 +86,12 @@ class Cluster:
     def batch(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **settings: Unpack[Settings]
     ) -> Iterator[Completion]:
-        return self._spread(partial(Model.batch, **checked(settings)), prompts, 2 * MOST_RUNNING)
+        return raising(self.batch_outcomes(prompts, **settings))
+
+    def batch_outcomes(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], **settings: Unpack[Settings]
+    ) -> Iterator[Completion | RushlightError]:
+        return self._spread(partial(Model.batch_outcomes, **checked(settings)), prompts, 2 * MOST_RUNNING)
 
     def _spread(self, work: Work, inputs: Iterable[Any], most_in_task: int) -> Iterator[Any]:
         def fits(count: int, characters: int) -> bool:
@@ -163,9 +169,19 @@ def _import_ray(local: bool) -> Any:
         import ray.data
     except ImportError:
         raise RushlightError("Ray is not installed: run pip install '.[ray]' in Rushlight's checkout") from None
-    if local and not ray.is_initialized() and ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+    if local and not ray.is_initialized() and _private(ray, "ray_constants.ENABLE_RAY_CLUSTER"):
         raise RushlightError('Ray was imported too early to keep it on loopback: call ray.init() and pass "auto"')
     return ray
+
+
+def _private(ray: Any, name: str) -> Any:
+    """Ray promises nothing of these, and a local instance is not kept to this machine without them."""
+    try:
+        return attrgetter(name)(ray._private)
+    except AttributeError:
+        raise RushlightError(
+            f'Ray {ray.__version__} cannot be started here: start it yourself, and pass "auto"'
+        ) from None
 
 
 def _connect(ray: Any, address: str, cores: int) -> None:
@@ -180,7 +196,8 @@ def _connect(ray: Any, address: str, cores: int) -> None:
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which asks the clouds'
         # metadata addresses where it is running. No option prevents that, and nothing here needs the process.
         # Finding a TPU would lead to such a request too.
-        with patch.object(ray._private.node.Node, "start_api_server"):
+        _private(ray, "node.Node.start_api_server")
+        with patch.object(_private(ray, "node.Node"), "start_api_server"):
             ray.init("local", num_cpus=cores, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, **logs)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise RushlightError(f"cannot use Ray at {address!r}: {' '.join(str(error).split())[:300]}") from None

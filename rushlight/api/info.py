@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from rushlight.api.loading import Name, check_cache_type, open_model
+from rushlight.api.loading import Name, check_cache_type, model_name, open_model
 from rushlight.api.validation import validate
 from rushlight.core.backends.state import CacheType
+from rushlight.core.machine import available_memory
 from rushlight.core.models.families import configure
 from rushlight.core.models.header import Header
 from rushlight.core.models.rope_scaling import FACTOR_TENSORS, default_context, trained_context
@@ -18,6 +19,9 @@ from rushlight.core.quant.presets import plan_for, preset_name
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
 from rushlight.errors import RushlightError
+from rushlight.names import look_up
+
+OVERHEAD_BYTES = 300_000_000  # the interpreter, the vocabulary and a pass's rows
 
 
 def info(
@@ -34,7 +38,22 @@ def info(
     """
     check_cache_type(cache_type)
     context, preset = validate(PositiveInt | None, context, "context"), quantize and preset_name(quantize)
-    return describe(open_model(model, lora, weights=False), context, preset, cache_type)
+    context = context or validate(PositiveInt | None, look_up(model_name(model)).brings.get("context"), "context")
+    facts = describe(open_model(model, lora, weights=False), context, preset, cache_type)
+    if facts["problem"]:
+        return facts
+    needed, free = facts["bytes"] + facts["full_cache_bytes"] + OVERHEAD_BYTES, available_memory()
+    room, each = (
+        free - needed + facts["full_cache_bytes"] - facts["recurrent_state_bytes"],
+        facts["cache_bytes_per_token"],
+    )
+    fitting = facts["used_context"] if needed <= free else max(0, room // each) if each else 0
+    return facts | {
+        "memory_needed": needed,
+        "memory_available": free,
+        "fits": needed <= free,
+        "fitting_context": fitting,
+    }
 
 
 def describe(

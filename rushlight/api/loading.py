@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
-from pydantic import PositiveInt
-
+from rushlight.api.generation.settings import checked
 from rushlight.api.model import Model
 from rushlight.api.runtime import Origin, Runtime, stamps
 from rushlight.api.validation import validate
+from rushlight.config import PATH_KEYS, read_config
 from rushlight.core.backends import open_backend
 from rushlight.core.backends.state import CacheType
 from rushlight.core.engine.engine import Engine
@@ -22,22 +22,32 @@ from rushlight.core.models.transformer import Transformer
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError, log
 from rushlight.hub import open_header, resolve_model
+from rushlight.names import look_up
 from rushlight.tokenizers import load_tokenizer
 from rushlight.tokenizers.protocol import Tokenizer
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+STARTERS = {"chat": STARTER, "embedding": "sentence-transformers/all-MiniLM-L6-v2"}
+STARTERS["rerank"] = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ALIAS_OPTIONS = ("context", "lora", "quantize", "template", "draft", "mmproj", "image_tokens")
+
 Name = str | os.PathLike[str]
 
 
-def model_name(model: Name | None, default: str = STARTER) -> str:
-    return os.fspath(model) if model is not None else os.environ.get("RUSHLIGHT_MODEL") or default
+def model_name(model: Name | None, role: str = "chat") -> str:
+    """RUSHLIGHT_MODEL usually names a chat model, so for other work the config's own choice goes before it."""
+    if model is not None:
+        return os.fspath(model)
+    choices = [os.environ.get("RUSHLIGHT_MODEL"), read_config().defaults.get(role)]
+    return next(filter(None, choices if role == "chat" else choices[::-1]), STARTERS[role])
 
 
 def open_model(model: Name | None, lora: Name | None = None, *, weights: bool = True) -> Checkpoint:
     """Reads only the headers. Without `weights`, it does not download them either."""
-    name = model_name(model)
-    checkpoint = open_checkpoint(resolve_model(name)) if weights else open_header(name)
+    target, brings = look_up(model_name(model))
+    lora = brings.get("lora") if lora is None else lora
+    checkpoint = open_checkpoint(resolve_model(target)) if weights else open_header(target)
     return checkpoint if lora is None else with_adapter(checkpoint, Path(lora))
 
 
@@ -56,42 +66,51 @@ def load(
     mmproj: Name | None = None,
     image_tokens: int | None = None,
 ) -> Model:
-    """Open a GGUF file, a chatglm.cpp .bin, a Hugging Face folder, or a hub id such as "owner/name:Q4_K_M".
+    """Open a GGUF file, a chatglm.cpp .bin, a Hugging Face folder, a hub id such as "owner/name:Q4_K_M", or a name.
 
-    With no name it is the one in RUSHLIGHT_MODEL, or else a small starter model. docs/python.md has the options.
+    With none it is RUSHLIGHT_MODEL, the config's, or else a small starter model. docs/python.md has the options.
     """
-    started = time.perf_counter()
+    started, name = time.perf_counter(), model_name(model)
     check_cache_type(cache_type)
     if draft is not None and not speculate:
         raise RushlightError("a draft model is of no use with speculation switched off")
-    image_tokens = image_tokens if image_tokens is None else validate(PositiveInt, image_tokens, "image_tokens")
-    checkpoint = open_model(model, lora)
-    spec = configure(checkpoint, context)
-    if mmproj is not None:  # its weights wait for a picture, but a wrong file is refused now
+    target, brings = look_up(name)
+    given = zip(ALIAS_OPTIONS, (context, lora, quantize, template, draft, mmproj, image_tokens), strict=True)
+    options: dict[str, Any] = {key: brings.get(key) if value is None else value for key, value in given}
+    try:
+        settings = checked({key: value for key, value in brings.items() if key not in ALIAS_OPTIONS})
+    except RushlightError as error:
+        raise RushlightError(f"the settings that come with {name}: {error}") from None
+    draft = options.pop("draft") if speculate else None
+    options = {key: anywhere(value) if key in PATH_KEYS else value for key, value in options.items() if key != "draft"}
+    origin: Origin = validate(
+        Origin, {key: x for key, x in (options | {"model": anywhere(name)}).items() if x is not None}
+    )
+
+    checkpoint = open_model(target, origin.get("lora"))
+    spec = configure(checkpoint, origin.get("context"))
+    if mmproj is not None:  # it loads later, but a wrong file is refused now
         from rushlight.api.vision import open_tower
 
-        open_tower(Path(mmproj), spec)
+        open_tower(Path(origin["mmproj"]), spec)
     tokenizer = load_tokenizer(checkpoint.metadata)
     ops = open_backend(backend, threads)
-    if quantize is not None:
+    if "quantize" in origin:
         from rushlight.core.quant import quantize_checkpoint
 
-        checkpoint = quantize_checkpoint(checkpoint, spec, quantize, threads)
+        checkpoint = quantize_checkpoint(checkpoint, spec, origin["quantize"], threads)
     new_drafter: Callable[[], Drafter] | None = PromptLookup if speculate else None
     if draft is not None:
         small = open_model(draft)
         _require_same_tokens(tokenizer, load_tokenizer(small.metadata))
         new_drafter = partial(DraftModel, Transformer(ops, configure(small), small.tensors, cache_type))
     engine = Engine(Transformer(ops, spec, checkpoint.tensors, cache_type), new_drafter)
-    name = model_name(model)
     log.info(
         "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
         *(name, time.perf_counter() - started, spec.family, spec.context, ops.name, ops.isa, ops.threads),
     )
-    origin = {"model": anywhere(name), "lora": anywhere(lora), "template": anywhere(template)}
-    origin |= {"context": context, "quantize": quantize, "mmproj": anywhere(mmproj), "image_tokens": image_tokens}
-    given = {key: value for key, value in origin.items() if value is not None}
-    return Model(Runtime(name, checkpoint, spec, tokenizer, engine, cast(Origin, given), stamps(checkpoint.files)))
+    parts = checkpoint, spec, tokenizer, engine, origin, stamps(checkpoint.files)
+    return Model(Runtime(name, *parts, os.fspath(target), settings))
 
 
 def check_cache_type(cache_type: str) -> None:

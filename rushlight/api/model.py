@@ -3,15 +3,18 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rushlight.api.benchmark import Benchmark, benchmark
 from rushlight.api.embedding.embedder import Embedder, Embedding, EmbedSettings, Input, collect
 from rushlight.api.embedding.reranking import Ranked, rerank
+from rushlight.api.generation.from_python import run_call
 from rushlight.api.generation.prompt import Prompt, encode_text
 from rushlight.api.generation.results import Completion
 from rushlight.api.generation.settings import Settings, checked
 from rushlight.api.generation.stream import Stream, start_stream
+from rushlight.api.generation.tool_loop import ToolLoop
 from rushlight.api.messages import parse_messages
 from rushlight.api.perplexity import Method, Perplexity, Watcher, perplexity
 from rushlight.api.runtime import Runtime
@@ -20,6 +23,9 @@ from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
 from rushlight.prompts import Message, Template
+
+if TYPE_CHECKING:
+    from rushlight.api.asynchronous import AsyncStream
 
 BATCH_WINDOW = 4 * MOST_RUNNING  # prompts under way at once, so that one long reply does not leave the batch empty
 
@@ -69,22 +75,54 @@ class Model:
     def template(self) -> Template | None:
         return self.runtime.template
 
-    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Completion:
+    def generate(self, prompt: Prompt, *, run_tools: bool | int = False, **settings: Unpack[Settings]) -> Completion:
         """The reply to a prompt.
 
         Text is a user's message if the model has a chat template, unless `raw` is set. A list holds either messages,
-        or parts that are read as they are: text, ids and embedding rows [n, hidden].
+        or parts that are read as they are: text, ids, pictures and embedding rows [n, hidden].
+
+        With `run_tools`, the functions that the model calls are run and it is asked again, up to 8 or so many times.
         """
+        if run_tools:
+            loop = ToolLoop(prompt, settings, run_tools)
+            while loop.goes_on(result := self.generate(loop.messages, **loop.settings)):
+                loop.add(result, [run_call(call, loop.tools) for call in result.message.tool_calls])
+            return loop.finished(result)
         with self.stream(prompt, **settings) as stream:
             return stream.result()
 
-    def chat(self, messages: Sequence[Message | Mapping[str, Any]], **settings: Unpack[Settings]) -> Completion:
+    def chat(
+        self,
+        messages: Sequence[Message | Mapping[str, Any]],
+        *,
+        run_tools: bool | int = False,
+        **settings: Unpack[Settings],
+    ) -> Completion:
         """The assistant's next turn. Append the result's `message` to go on; only what is new is prefilled."""
-        return self.generate(parse_messages(messages), **settings)
+        return self.generate(parse_messages(messages), run_tools=run_tools, **settings)
 
     def stream(self, prompt: Prompt, *, paced: bool = False, **settings: Unpack[Settings]) -> Stream:
         """Like `generate`, a piece at a time. A paced stream makes no token before its reader asks for it."""
         return start_stream(self.runtime, prompt, settings, paced)
+
+    async def agenerate(
+        self, prompt: Prompt, *, run_tools: bool | int = False, **settings: Unpack[Settings]
+    ) -> Completion:
+        """`generate` for asyncio. Cancelling the task stops the work. A tool may be a coroutine function."""
+        from rushlight.api.asynchronous import called
+
+        if not run_tools:
+            return await self.astream(prompt, **settings).result()
+        loop = ToolLoop(prompt, settings, run_tools)
+        while loop.goes_on(result := await self.agenerate(loop.messages, **loop.settings)):
+            loop.add(result, [await called(run_call, call, loop.tools) for call in result.message.tool_calls])
+        return loop.finished(result)
+
+    def astream(self, prompt: Prompt, **settings: Unpack[Settings]) -> "AsyncStream":
+        """`stream` for asyncio. A bad prompt raises when it is first read."""
+        from rushlight.api.asynchronous import AsyncStream
+
+        return AsyncStream(lambda: self.stream(prompt, **settings))
 
     def batch(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **settings: Unpack[Settings]
@@ -93,29 +131,38 @@ class Model:
 
         A mapping holds a "prompt" or "messages", and any settings of its own. A bad item raises in its turn.
         """
+        return raising(self.batch_outcomes(prompts, **settings))
+
+    def batch_outcomes(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], **settings: Unpack[Settings]
+    ) -> Iterator[Completion | RushlightError]:
+        """Like `batch`, but a bad item gives its error as its result, and the rest still run."""
         if isinstance(prompts, str | Mapping):
             raise RushlightError("a batch is a list of prompts, not one")
-        under_way: deque[Stream] = deque()
+        shared, items, under_way = checked(settings), iter(prompts), deque[Stream | RushlightError]()
+
+        def start(item: Prompt | Mapping[str, Any]) -> Stream | RushlightError:
+            try:
+                prompt, own = split_request(item) if isinstance(item, Mapping) else (item, {})
+                return self.stream(prompt, **{**shared, **own})
+            except RushlightError as error:
+                return error
+
         try:
-            failure = None
-            for item in prompts:
+            while True:
+                under_way.extend(map(start, islice(items, BATCH_WINDOW - len(under_way))))
+                if not under_way:
+                    return
                 try:
-                    prompt, own = split_request(item) if isinstance(item, Mapping) else (item, {})
-                    under_way.append(self.stream(prompt, **{**settings, **own}))
+                    outcome = first.result() if isinstance(first := under_way[0], Stream) else first
                 except RushlightError as error:
-                    failure = error
-                    break
-                if len(under_way) >= BATCH_WINDOW:
-                    yield under_way[0].result()
-                    under_way.popleft()
-            while under_way:
-                yield under_way[0].result()
+                    outcome = error
                 under_way.popleft()
-            if failure:
-                raise failure
+                yield outcome
         finally:
             for stream in under_way:
-                stream.cancel()
+                if isinstance(stream, Stream):
+                    stream.cancel()
 
     def embed(self, texts: Iterable[Input], **settings: Unpack[EmbedSettings]) -> Any:
         """A float32 array [texts, dimensions], or [dimensions] for a single string.
@@ -133,7 +180,7 @@ class Model:
         self, texts: Iterable[Input], path: str | os.PathLike[str], **settings: Unpack[EmbedSettings]
     ) -> int:
         """Write the vectors to a .npy or .jsonl file, and count them. The same call resumes an interrupted one."""
-        from rushlight.api.embedding.resumable import embed_to_file
+        from rushlight.api.embedding.vector_files import embed_to_file
 
         return embed_to_file(self.runtime, texts, path, settings)
 
@@ -185,6 +232,13 @@ class Model:
         if len(ids) == 0:
             raise RushlightError("there are no ids to look up")
         return self.engine.model.look_up(list(ids))
+
+
+def raising(outcomes: Iterable[Completion | RushlightError]) -> Iterator[Completion]:
+    for outcome in outcomes:
+        if isinstance(outcome, RushlightError):
+            raise outcome
+        yield outcome
 
 
 def split_request(request: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:

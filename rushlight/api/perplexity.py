@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from rushlight.api.generation.prompt import check_text
 from rushlight.api.runtime import Runtime
 from rushlight.core.layers.inputs import SequenceInput
-from rushlight.core.models.transformer import BATCH_ROWS
+from rushlight.core.models.transformer import BATCH_ROWS, Transformer
 from rushlight.core.tasks import perplexity as scoring
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError
@@ -102,11 +103,14 @@ def _sizes(method: Method, window: int | None, stride: int | None, room: int, le
 def _predictions(runtime: Runtime, window: scoring.Window) -> Iterator[Floats]:
     """Log-probabilities, a batch at a time. Other users of the model get their turns in between."""
     state, runs = runtime.engine.model.new_state(), runtime.spec.bidirectional(window.prompt_length)
+
+    def predict(chunk: SequenceInput, model: Transformer) -> Floats:
+        rows = scoring.log_softmax(model.ops.read(model.logits([chunk])))
+        state.commit()
+        return rows
+
     for chunk in SequenceInput(state, window.ids, outputs=len(window.targets), bidirectional=runs).chunks(BATCH_ROWS):
-        with runtime.engine.exclusive() as model:
-            rows = scoring.log_softmax(model.ops.read(model.logits([chunk])))
-            state.commit()
-        yield rows
+        yield runtime.engine.exclusive(partial(predict, chunk))
 
 
 def perplexity(

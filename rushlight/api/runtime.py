@@ -1,12 +1,12 @@
 """What a loaded model is made of. The modules below `Model` take this, and so need not know of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, PositiveInt, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from rushlight.core.engine.engine import Engine
@@ -34,7 +34,7 @@ class Origin(TypedDict, total=False):
     quantize: str
     template: str
     mmproj: str
-    image_tokens: int
+    image_tokens: PositiveInt
 
 
 def stamps(files: Iterable[Path]) -> list[Stamp]:
@@ -50,6 +50,9 @@ class Runtime:
     engine: Engine
     origin: Origin
     file_stamps: list[Stamp]  # as they were at loading, since a file may be replaced while its model is in use
+    target: str  # the path or hub id that the name stands for
+    defaults: Mapping[str, Any]  # settings that came with the name
+    may_download: bool = True  # its projector, when the first picture comes
 
     @property
     def context(self) -> int:
@@ -68,11 +71,12 @@ class Runtime:
         try:
             if not named and stamps(files) != self.file_stamps:
                 raise RushlightError(f"{self.name} was changed while it was in use; load the model again")
-            path = Path(named) if named else find_projector(files, self.spec) or fetch_projector(self.name)
+            path = Path(named) if named else find_projector(files, self.spec)
+            path = path or (fetch_projector(self.target) if self.may_download else None)
         except OSError as error:
             raise RushlightError(f"cannot look for the vision tower in {error.filename}: {error.strerror}") from None
         if (tower := open_tower(path, self.spec) if path else None) is None:
-            advice = "" if path else "; if it has a projector (mmproj) file, name that with --mmproj"
+            advice = "" if path else "; if it has a projector (mmproj) file, pull it or name it with --mmproj"
             raise RushlightError(f"{self.name} cannot read pictures, as it has no supported vision tower{advice}")
         return Vision(self.engine.model.ops, tower, self.origin.get("image_tokens"))
 

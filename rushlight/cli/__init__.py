@@ -1,4 +1,4 @@
-"""The `rushlight` command. Each of `COMMANDS` is a function in the module of the same name.
+"""The `rushlight` command. `COMMANDS` gives the module and the function of each.
 
 A command's module imports NumPy and the API inside that function, so that help and completion stay quick.
 """
@@ -9,18 +9,14 @@ import sys
 import threading
 from typing import NoReturn
 
-COMMANDS = (
-    "chat",
-    "generate",
-    "embed",
-    "rerank",
-    "serve",
-    "quantize",
-    "perplexity",
-    "tokenize",
-    "info",
-    "bench",
-)
+COMMANDS = {
+    **{name: (name, name) for name in ("run", "chat", "generate")},
+    "pull": ("models", "pull"),
+    "list": ("models", "list_models"),
+    "rm": ("models", "rm"),
+    **{name: (name, name) for name in ("embed", "search", "rerank", "serve", "quantize", "perplexity")},
+    **{name: (name, name) for name in ("tokenize", "info", "bench")},
+}
 START_UP_SECONDS = 2
 
 

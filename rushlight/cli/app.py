@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from rushlight.cli import COMMANDS, output
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, log
 
 # The spellings of early llama.cpp and of chatglm.cpp. They work in every command that has the option.
 ALIASES = {
@@ -39,13 +40,20 @@ ALIASES = {
 ABOUT = """Run language models on your own machine.
 
 \b
-  rushlight chat
+  rushlight run unsloth/Qwen3.5-4B-GGUF
   rushlight generate -m model.gguf "Name three rivers."
 """
 
 
 class Command(TyperCommand):
     """Plain help: examples (a docstring's indented paragraphs) as they are written, and options in their groups."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of an option that takes one value the last counts, as scripts expect, but never in silence."""
+        for parameter, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and not (parameter.multiple or getattr(parameter, "is_flag", True) or ctx.resilient_parsing):
+                log.warning("%s is given %d times, and only the last one counts", parameter.opts[0], count)
+        return super().parse_args(ctx, args)
 
     def format_help_text(self, ctx: Any, formatter: Any) -> None:
         for paragraph in (self.help or "").split("\n\n"):
@@ -103,12 +111,13 @@ def _root(
     """Holds the options that come before a command."""
 
 
-def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
+def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
     settings = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda name: ALIASES.get(name, name)}
     app = typer.Typer(help=ABOUT, rich_markup_mode=None, pretty_exceptions_enable=False, context_settings=settings)
     app.callback()(_root)
     for name in names:
-        app.command(name, cls=Command)(_spread(getattr(import_module(f"rushlight.cli.{name}"), name)))
+        module, function = COMMANDS[name]
+        app.command(name, cls=Command)(_spread(getattr(import_module(f"rushlight.cli.{module}"), function)))
     return app
 
 

@@ -9,7 +9,15 @@ import typer
 
 from rushlight.cli import output
 from rushlight.cli.inputs import at_most_one, read_input
-from rushlight.cli.options import Encoding, ModelOptions, SamplingOptions, WriterOptions, load_writer, option
+from rushlight.cli.options import (
+    Encoding,
+    ModelArgument,
+    ModelOptions,
+    SamplingOptions,
+    WriterOptions,
+    load_writer,
+    option,
+)
 from rushlight.errors import RushlightError, log
 
 if TYPE_CHECKING:
@@ -26,6 +34,7 @@ def chat(
     sampling: SamplingOptions,
     model: ModelOptions,
     writer: WriterOptions,
+    name: ModelArgument = None,
     resume: Annotated[bool, _saving("--resume", help="Go on with the last chat, and its model and settings.")] = False,
     conversation: Annotated[
         Path | None, _saving(metavar="FILE", help="Keep the chat in this file, going on with it if it exists.")
@@ -42,19 +51,21 @@ def chat(
     ] = None,
     file: Annotated[Path | None, option("--file", "-f", metavar="FILE", help="The same, from a file.")] = None,
     encoding: Encoding = None,
+    image: Annotated[list[Path] | None, option(metavar="FILE", help="A picture for the first message.")] = None,
     # Other engines need these to chat at all.
     interactive: Annotated[bool, option("-i", "--interactive", "--interactive-first", "--color", hidden=True)] = False,
 ) -> None:
     """Talk with a model.
 
       rushlight chat
-      rushlight chat -m model.gguf --system "Answer in French."
+      rushlight chat model.gguf --system "Answer in French."
       rushlight chat --resume
       rushlight chat -m base.gguf --raw -r "User:" -f opening.txt
 
     Type /help in the chat for its commands. Ctrl-C stops a reply and Ctrl-D leaves. If standard input is not a
     terminal, each of its lines is one message or command.
     """
+    model = model.named(name)
     at_most_one({"--resume": resume, "--conversation": conversation})
     at_most_one({"--raw": raw, "--instruct": instruct, "--template": writer.template})
     at_most_one({"--prompt": prompt, "--file": file})
@@ -98,6 +109,8 @@ def chat(
     if not session.chat.settings.get("raw") and session.chat.model.template is None:
         log.warning("this model has no chat template, so it will continue what you write (see --raw and --template)")
         session.chat.set(raw=True)
+    if image:
+        session.attach(image)
     session.run(find_command, None if raw else opening)
     if keeper.failed or (session.failures and not session.interactive):
         raise typer.Exit(1)

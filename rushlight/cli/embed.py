@@ -1,25 +1,27 @@
 """`rushlight embed`."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rushlight.api.embedding.records import Record, can_hold_vectors
+from rushlight.api.records import Record, can_hold_vectors
 from rushlight.cli import output
 from rushlight.cli.bulk import RayOptions
 from rushlight.cli.inputs import STDIN, at_most_one
 from rushlight.cli.options import Json, ModelOptions, option
 from rushlight.cli.texts import Source, TextOptions
+from rushlight.errors import log, silenced
 
 if TYPE_CHECKING:
     from rushlight.api.embedding.embedder import Embedding
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_COMPARED = 64
 
 _vectors = partial(option, rich_help_panel="Vectors (defaults come from the model)")
@@ -66,9 +68,11 @@ def embed(
       rushlight embed --similarity "a cat" "a kitten" "a tax return"
       rushlight embed -f lines.txt --truncate -o vectors.npy
       rushlight embed -f notes.jsonl --field body > vectors.jsonl
+      rushlight embed -f notes/ -o index.jsonl
 
     There is one result for each input, in order, as JSON Lines unless the output is a .npy file. If a job with --output
     is interrupted, the same command resumes it. The default model is sentence-transformers/all-MiniLM-L6-v2.
+    A folder's files are cut into passages, for `search`.
     """
     at_most_one({"--output": out, "--similarity": similarity})
     source, settings = texts.source(text, "TEXT"), asdict(vectors)
@@ -77,11 +81,26 @@ def embed(
     if vectors.pooling == "none" and (similarity or (out and out.suffix.lower() == ".npy")):
         raise typer.BadParameter("--pooling none gives a vector for each token, which only JSON Lines can hold")
 
-    from rushlight.api.embedding.resumable import writing_vectors
+    from rushlight.api.embedding.embedder import natural_role
+    from rushlight.api.embedding.vector_files import vector_row
     from rushlight.api.loading import load, model_name, open_model
+    from rushlight.api.resumable import resuming
     from rushlight.api.runtime import stamps
+    from rushlight.core.models.families import configure
 
-    arguments = model.arguments() | {"model": model_name(model.model, EMBEDDER)}
+    arguments = model.arguments() | {"model": model_name(model.model, "embedding")}
+    if model.model is None and arguments["model"] == os.environ.get("RUSHLIGHT_MODEL"):
+        with silenced():
+            spec = configure(checkpoint := open_model(None, weights=False))
+        if natural_role(SimpleNamespace(checkpoint=checkpoint, spec=spec)) == "chat":
+            log.warning("RUSHLIGHT_MODEL names a chat model, which embeds poorly; pass -m, or set one in the config")
+    if source.path and source.path.is_dir():
+        if out is None or out.suffix.lower() == ".npy" or source.is_json or vectors.pooling == "none":
+            raise typer.BadParameter("a folder needs --output INDEX.jsonl, and takes no --field or --pooling none")
+        from rushlight.cli.indexing import write_index
+
+        write_index(source.path, out, texts.encoding, bulk, arguments, settings)
+        return
 
     def results(records: Iterator[Record]) -> Iterator[tuple[Record, "Embedding"]]:
         with bulk.runner(arguments, lambda arguments: load(**arguments)) as runner:
@@ -89,8 +108,8 @@ def embed(
 
     if out is not None:
         files = stamps(open_model(arguments["model"], arguments["lora"]).files)
-        with writing_vectors(out, source, source.rereadable, files, arguments | settings) as file:
-            file.write(results(file.records))
+        with resuming(out, source, source.rereadable, files, arguments | settings) as file:
+            file.write(vector_row(*pair, file.is_npy) for pair in results(file.records))
         file.note.cuts.report()
     elif not similarity:
         _write_lines(_reporting_cuts(results(iter(source))))
@@ -108,7 +127,7 @@ def _check_output(path: Path, source: Source) -> None:
 
 
 def _reporting_cuts(results: Iterator[tuple[Record, "Embedding"]]) -> Iterator[tuple[Record, "Embedding"]]:
-    from rushlight.api.embedding.embedder import Cuts
+    from rushlight.api.records import Cuts
 
     cuts = Cuts()
     for record, result in results:
@@ -118,7 +137,7 @@ def _reporting_cuts(results: Iterator[tuple[Record, "Embedding"]]) -> Iterator[t
 
 
 def _write_lines(results: Iterator[tuple[Record, "Embedding"]]) -> None:
-    from rushlight.api.embedding.resumable import json_line
+    from rushlight.api.embedding.vector_files import json_line
 
     for record, result in results:
         output.write(json_line(record, result).decode())

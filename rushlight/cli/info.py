@@ -1,23 +1,23 @@
 """`rushlight info`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from rushlight.cli import output
-from rushlight.cli.options import Json, ModelOptions, option
-
-LONGEST_VALUE = 100
+from rushlight.cli.options import Json, ModelArgument, ModelOptions, option
+from rushlight.cli.output import size_text, write_table
 
 
 def info(
     model: ModelOptions,
+    name: ModelArgument = None,
     tensors: Annotated[bool, option("--tensors", help="List each tensor with its type and shape.")] = False,
     metadata: Annotated[bool, option("--metadata", help="List the header's keys and values.")] = False,
     json: Json = False,
 ) -> None:
     """Describe a model without loading it.
 
-      rushlight info -m model.gguf
+      rushlight info model.gguf
       rushlight info -m openai-community/gpt2 --tensors
 
     Only the header is read. Names are GGUF's, whatever the format of the file.
@@ -25,7 +25,7 @@ def info(
     from rushlight.api.info import info as describe
 
     facts = describe(
-        model.model,
+        model.named(name).model,
         context=model.context or None,
         lora=model.lora,
         quantize=model.quantize,
@@ -36,13 +36,13 @@ def info(
     if json:
         output.write_json(facts)
         return
-    _write_table(_summary(facts))
+    write_table(_summary(facts))
     if metadata:
         output.write_line()
-        _write_table(facts["metadata"].items())
+        write_table(facts["metadata"].items())
     if tensors:
         output.write_line()
-        _write_table((each["name"], each["type"], each["shape"], _size(each["bytes"])) for each in facts["tensors"])
+        write_table((each["name"], each["type"], each["shape"], size_text(each["bytes"])) for each in facts["tensors"])
 
 
 def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -51,8 +51,8 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "family", facts["family"] + (f" ({facts['kind']})" if "kind" in facts else "")
     if facts["parameters"]:
         yield "parameters", f"{facts['parameters']:,} in {len(facts['tensors'])} tensors"
-        yield "weights", f"{_size(facts['bytes'])}, {facts['bits_per_weight']:.2f} bits each"
-        yield "types", ", ".join(f"{name} {_size(size)}" for name, size in facts["types"].items())
+        yield "weights", f"{size_text(facts['bytes'])}, {facts['bits_per_weight']:.2f} bits each"
+        yield "types", ", ".join(f"{name} {size_text(size)}" for name, size in facts["types"].items())
     if facts["problem"]:
         return
     default = "" if facts["used_context"] == facts["context"] else f" ({facts['used_context']:,} in use; see --context)"
@@ -63,25 +63,15 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if facts["experts"]:
         yield "experts", "{experts}, of which each token uses {experts_used}".format_map(facts)
     if facts["cache_bytes_per_token"]:
-        yield "cache", f"{_size(1000 * facts['cache_bytes_per_token'])} for each 1,000 tokens"
+        yield "cache", f"{size_text(1000 * facts['cache_bytes_per_token'])} for each 1,000 tokens"
     if facts["recurrent_state_bytes"]:
-        yield "recurrent", f"{_size(facts['recurrent_state_bytes'])} of state, whatever the length"
+        yield "recurrent", f"{size_text(facts['recurrent_state_bytes'])} of state, whatever the length"
     if facts["full_cache_bytes"]:
-        yield "full context", f"{_size(facts['full_cache_bytes'])} of cache for {facts['used_context']:,} tokens"
-
-
-def _size(count: int) -> str:
-    unit, name = next((pair for pair in ((10**9, "GB"), (10**6, "MB")) if count >= pair[0]), (1000, "kB"))
-    return f"{count / unit:.1f} {name}"
-
-
-def _write_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        output.write_line("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _cell(value: object) -> str:
-    text = output.printable(" ".join(str(value).split()))
-    return text if len(text) <= LONGEST_VALUE else text[: LONGEST_VALUE - 3] + "..."
+        yield "full context", f"{size_text(facts['full_cache_bytes'])} of cache for {facts['used_context']:,} tokens"
+    verdict = "it fits" if facts["fits"] else "it does not fit"
+    if not facts["fits"] and facts["fitting_context"]:
+        verdict = f"it fits up to a context of {facts['fitting_context']:,}"
+    yield (
+        "memory",
+        f"{size_text(facts['memory_needed'])} needed, {size_text(facts['memory_available'])} available: {verdict}",
+    )

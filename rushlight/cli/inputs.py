@@ -1,6 +1,10 @@
 """Reading what a command is given: a file, or standard input where the name is "-"."""
 
+import os
+import re
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +55,25 @@ def at_most_one(options: dict[str, object]) -> None:
     given = [name for name, value in options.items() if value is not None and value is not False]
     if len(given) > 1:
         raise typer.BadParameter(f"{given[0]} and {given[1]} cannot be used together")
+
+
+def has_unread_input() -> bool:
+    """Whether a pipe or a file on standard input has text waiting. None of it is taken."""
+    with suppress(OSError, ValueError):
+        status = os.fstat(descriptor := sys.stdin.fileno())
+        if stat.S_ISREG(status.st_mode):
+            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            if sys.platform == "win32":
+                return status.st_size > 0
+            import fcntl
+            import termios
+
+            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def fenced(name: str, text: str) -> str:
+    """A file's text under its name, in a fence that is longer than any inside it."""
+    fence = "`" * max([2, *map(len, re.findall("```+", text))]) + "`"
+    return f"{name}:\n{fence}\n" + text.removesuffix("\n") + f"\n{fence}"

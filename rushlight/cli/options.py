@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -25,14 +25,26 @@ _reply = partial(option, rich_help_panel="Length and form of the reply")
 _prompt = partial(option, rich_help_panel="Chat template")
 _pictures = partial(option, rich_help_panel="Pictures")
 
+
+def complete_model(incomplete: str) -> list[str]:
+    """With no name to offer, the shell offers files."""
+    from rushlight.names import known_names
+
+    return [name for name in known_names() if name.startswith(incomplete)]
+
+
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", autocompletion=complete_model, help="The same as --model.")
+]
 ModelName = Annotated[
     str | None,
     _model(
         "--model",
         "-m",
         metavar="MODEL",
-        help="A GGUF file, a chatglm.cpp .bin, a Hugging Face folder, or a hub id such as owner/name or "
-        "owner/name:Q4_K_M. Default: $RUSHLIGHT_MODEL, or else a small starter model.",
+        autocompletion=complete_model,
+        help="A GGUF file, a chatglm.cpp .bin, a Hugging Face folder, a hub id such as owner/name:Q4_K_M, or a name "
+        "from `rushlight list`. Default: $RUSHLIGHT_MODEL, the config's, or else a small starter model.",
     ),
 ]
 Json = Annotated[bool, option("--json", help="Print each result as one line of JSON.")]
@@ -41,10 +53,9 @@ Encoding = Annotated[str | None, option(metavar="NAME", help="The encoding of in
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class LoadOptions:
     """Making one limits NumPy's threads, which is possible only before NumPy is imported."""
 
-    model: ModelName = None
     threads: Annotated[
         int | None, _model("--threads", "-t", metavar="N", help="Default: one for each core that may be used.")
     ] = None
@@ -74,7 +85,6 @@ class ModelOptions:
     def arguments(self) -> dict[str, Any]:
         """For `rushlight.load`. As in other engines, 0 threads or a context of 0 asks for the default."""
         return {
-            "model": self.model,
             "backend": self.backend,
             "threads": self.threads or None,
             "context": self.context or None,
@@ -82,6 +92,22 @@ class ModelOptions:
             "quantize": self.quantize,
             "cache_type": self.cache_type,
         }
+
+
+@dataclass(frozen=True)
+class _Named:
+    model: ModelName = None
+
+
+@dataclass(frozen=True)
+class ModelOptions(LoadOptions, _Named):
+    def arguments(self) -> dict[str, Any]:
+        return {"model": self.model, **super().arguments()}
+
+    def named(self, name: str | None) -> "ModelOptions":
+        """With the model that a command's argument names, if any."""
+        at_most_one({"MODEL": name, "--model": self.model})
+        return self if name is None else replace(self, model=name)
 
     def load(self, **more: Any) -> "Model":
         from rushlight.api.loading import load
@@ -146,7 +172,9 @@ class SamplingOptions:
     ] = None
     stop: Annotated[list[str] | None, _reply(metavar="TEXT", help="End the reply before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, _reply("--ignore-eos", help="Never let the model end the reply.")] = False
-    json_schema: Annotated[Path | None, _reply(metavar="FILE", help="Write only JSON that fits this schema.")] = None
+    json_schema: Annotated[
+        str | None, _reply(metavar="FILE|JSON", help="Write only JSON that fits this schema, on one line.")
+    ] = None
     regex: Annotated[str | None, _reply(metavar="PATTERN", help="Write only text that matches.")] = None
     grammar: Annotated[Path | None, _reply(metavar="FILE", help="Follow a GBNF or Lark grammar.")] = None
     system: Annotated[str | None, _prompt(metavar="TEXT", help="The system message.")] = None
@@ -175,6 +203,7 @@ class SamplingOptions:
     def settings(self, encoding: str | None) -> dict[str, Any]:
         """For `Model.generate`, checked, and with the files read."""
         from rushlight.api.generation.settings import checked
+        from rushlight.api.validation import parse_json
 
         at_most_one({"--system": self.system, "--system-file": self.system_file})
         at_most_one({"--json-schema": self.json_schema, "--regex": self.regex, "--grammar": self.grammar})
@@ -185,11 +214,15 @@ class SamplingOptions:
         for name, path, read in (
             ("system", self.system_file, read_input),
             ("grammar", self.grammar, read_input),
-            ("json_schema", self.json_schema, read_json),
             ("tools", self.tools, read_json),
         ):
             if path is not None:
                 settings[name] = read(path, encoding)
+        if (schema := self.json_schema) is not None:
+            inline = schema.lstrip().startswith("{") and not os.path.lexists(schema)
+            settings["json_schema"] = (
+                parse_json(schema, "--json-schema") if inline else read_json(Path(schema), encoding)
+            )
         return checked(settings)
 
 
@@ -203,7 +236,7 @@ def load_writer(arguments: dict[str, Any]) -> "Model":
     if arguments["model"] is None and model.name == STARTER and not told.exists():
         log.warning(
             "No --model was given, so this is %s. It runs on anything, but is too small to be a good assistant. "
-            "With 3 GB of memory to spare, try: -m bartowski/Llama-3.2-3B-Instruct-GGUF:Q4_K_M",
+            "With 4 GB of memory to spare, try: -m unsloth/Qwen3.5-4B-GGUF",
             STARTER,
         )
         with suppress(OSError):

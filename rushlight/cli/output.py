@@ -1,12 +1,13 @@
 """The two output streams. stdout gets results, stderr gets the rest, and only a terminal gets decoration."""
 
+import errno
 import io
 import json
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import get_terminal_size
@@ -15,6 +16,7 @@ from typing import Any
 
 from rushlight.errors import log
 
+LONGEST_CELL = 120
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -30,7 +32,8 @@ def prepare_streams() -> None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+            piped: dict[str, Any] = {} if stream.isatty() else {"encoding": "utf-8", "newline": "\n"}
+            stream.reconfigure(errors="replace", **piped)
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.WARNING)
 
@@ -52,18 +55,25 @@ def shortened(text: str) -> str:
 
 def write(text: str) -> None:
     """Part of the result. A pipe gets it exactly as it is."""
-    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+    except OSError as error:  # on Windows, a pipe that its reader has closed gives EINVAL
+        raise BrokenPipeError if error.errno == errno.EINVAL else error from None
 
 
 def write_line(text: str = "") -> None:
     write(text + "\n")
 
 
-def write_json(result: Any) -> None:
+def json_line(result: Any) -> str:
     line = json.dumps(result, ensure_ascii=False, allow_nan=False)
     # These may stand bare in JSON, but a terminal obeys them or a reader takes them for the end of a line.
-    write_line(re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line))
+    return re.sub(r"[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
+
+
+def write_json(result: Any) -> None:
+    write(json_line(result))
 
 
 def aside(text: str, end: str = "") -> None:
@@ -121,3 +131,20 @@ def progress(description: str, *, counts: bool = True) -> Iterator[Callable[...,
             bar.update(task, completed=done, total=total, description=description)
 
         yield advance
+
+
+def size_text(count: int) -> str:
+    unit, name = next((pair for pair in ((10**9, "GB"), (10**6, "MB")) if count >= pair[0]), (1000, "kB"))
+    return f"{count / unit:.1f} {name}"
+
+
+def write_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        write_line("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    text = printable(" ".join(str(value).split()))
+    return text if len(text) <= LONGEST_CELL else text[: LONGEST_CELL - 3] + "..."

@@ -46,7 +46,9 @@ def result_data(result: "Completion") -> dict[str, Any]:
     for key in "logprobs", "prompt_logprobs":
         data[key] = data[key] and [_scored(entry) | {"top": list(map(_scored, entry.top))} for entry in data[key]]
     return {
-        key: value for key, value in data.items() if value is not None and key not in ("message", "role", "content")
+        key: value
+        for key, value in data.items()
+        if value is not None and key not in ("message", "role", "content", "schema", "steps")
     }
 
 

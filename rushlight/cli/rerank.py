@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rushlight.api.embedding.records import Record
+from rushlight.api.records import Record
 from rushlight.cli import output
 from rushlight.cli.options import Json, ModelOptions, option
 from rushlight.cli.texts import TextOptions
 
 if TYPE_CHECKING:
     from rushlight.api.embedding.reranking import Ranked
-
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def rerank(
@@ -36,11 +34,11 @@ def rerank(
     """
     source = texts.source(documents, "DOCUMENT")
 
-    from rushlight.api.embedding.embedder import Cuts
     from rushlight.api.embedding.reranking import Reranker, best_first
     from rushlight.api.loading import model_name
+    from rushlight.api.records import Cuts
 
-    reranker, cuts = Reranker(model.load(model=model_name(model.model, RERANKER)).runtime, query, truncate), Cuts()
+    reranker, cuts = Reranker(model.load(model=model_name(model.model, "rerank")).runtime, query, truncate), Cuts()
 
     def scored() -> Iterator[tuple[Record, "Ranked"]]:
         # A blank line would outrank most documents. It is left out, but still counts in the indices.

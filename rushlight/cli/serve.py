@@ -2,24 +2,34 @@
 
 import os
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rushlight.cli import output
-from rushlight.cli.options import ModelOptions, WriterOptions, load_writer, option
+from rushlight.cli.options import LoadOptions, WriterOptions, complete_model, load_writer, option
+from rushlight.errors import RushlightError, log, silenced
 
 if TYPE_CHECKING:
-    from rushlight.api.model import Model
-    from rushlight.server.roles import Role
+    from rushlight.server.offers import Offer, Role
 
 _server = partial(typer.Option, rich_help_panel="Server")
 _model = partial(option, metavar="MODEL", rich_help_panel="Model")
 
 
 def serve(
-    model: ModelOptions,
+    loading: LoadOptions,
     writer: WriterOptions,
+    models: Annotated[
+        list[str] | None,
+        _model("--model", "-m", autocompletion=complete_model, help="Repeatable. All but the first load on demand."),
+    ] = None,
+    all_models: Annotated[
+        bool, option("--all", rich_help_panel="Model", help="Offer every model that `rushlight list` shows.")
+    ] = False,
+    idle_seconds: Annotated[
+        float, _server(metavar="S", min=0, help="With several models, unload one that is unused for so long.")
+    ] = 300,
     host: Annotated[str, _server(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, _server(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8080,
     api_key: Annotated[
@@ -28,6 +38,12 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, _server(metavar="ORIGIN", help="Let web pages from there call the server. Repeatable.")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        _server(metavar="NAME", help="Answer under this name too, for a container or proxy. Repeatable."),
+    ] = None,
+    strict: Annotated[bool, _server("--strict", help="Refuse a key that is not known, rather than ignore it.")] = False,
+    truncate: Annotated[bool, _server("--truncate", help="Cut a text that is too long to embed or rerank.")] = False,
     max_requests: Annotated[int, _server(metavar="N", min=1, help="Running and waiting together.")] = 64,
     max_request_tokens: Annotated[
         int, _server(metavar="N", min=1, help="The most that one request may have read, and written.")
@@ -35,35 +51,75 @@ def serve(
     embedding_model: Annotated[str | None, _model(help="A second model, for /v1/embeddings.")] = None,
     rerank_model: Annotated[str | None, _model(help="A cross-encoder, for /v1/rerank.")] = None,
 ) -> None:
-    """Answer OpenAI's API over HTTP.
+    """Answer the APIs of OpenAI, Anthropic and ollama over HTTP.
 
       rushlight serve -m model.gguf
       rushlight serve -m model.gguf --embedding-model sentence-transformers/all-MiniLM-L6-v2
+      rushlight serve --all --port 11434
 
     Give a client the base URL http://127.0.0.1:8080/v1. It needs the serve extra.
     """
     if api_key is not None and not (api_key and api_key == api_key.strip()):
         raise typer.BadParameter("--api-key cannot be empty, or start or end with a space")
-    from rushlight.server.serving import serve_once_loaded
+    from rushlight.server.serving import Options, serve_once_loaded
 
+    limits = max_requests, max_request_tokens, strict, truncate, idle_seconds
     serve_once_loaded(
-        partial(_load, model, writer, embedding_model, rerank_model),
-        *(host, port, api_key, allow_origin or (), max_requests, max_request_tokens),
-        ready=lambda serving: output.notice(f"serving {', '.join(serving.names)} at {serving.url}"),
+        partial(
+            _offers, loading, writer, models or [], all_models, {"embedding": embedding_model, "rerank": rerank_model}
+        ),
+        Options(host, port, api_key, allow_origin or [], allow_host or [], *limits),
+        lambda serving: output.notice(f"serving {', '.join(serving.names)} at {serving.url}"),
     )
 
 
-def _load(main: ModelOptions, writer: WriterOptions, embedder: str | None, reranker: str | None) -> "dict[Role, Model]":
-    """The options for loading belong to --model. The others share only its threads and backend."""
-    from rushlight.api.loading import load
-    from rushlight.server.serving import by_role
+def _offers(
+    loading: LoadOptions, writer: WriterOptions, names: list[str], everything: bool, roles: "dict[Role, str | None]"
+) -> "list[Offer]":
+    """An adapter, a draft, a template and a projector belong to the first model. A role's shares only the backend."""
+    from rushlight.api.loading import load, model_name
+    from rushlight.config import read_config
+    from rushlight.names import known_names
+    from rushlight.server.offers import Offer
+    from rushlight.server.serving import with_first
 
-    model = None
-    if main.model or os.environ.get("RUSHLIGHT_MODEL"):
-        model = main.load(**writer.arguments())
-    elif not (embedder or reranker):
-        model = load_writer(main.arguments() | writer.arguments())
-    elif main.context or main.lora or main.quantize or writer != WriterOptions():
+    arguments = loading.arguments() | writer.arguments()
+    shared: dict[str, Any] = arguments | dict.fromkeys(("lora", "draft", "template", "mmproj"))
+    plain = {key: arguments[key] for key in ("backend", "threads")}
+    offers = [Offer.of(load(name, **plain), role) for role, name in roles.items() if name]
+    if not names and (os.environ.get("RUSHLIGHT_MODEL") or (everything and read_config().defaults.get("chat"))):
+        names = [model_name(None)]
+    if names or not (offers or everything):
+        first = Offer.of(load(names[0], **arguments) if names else load_writer(arguments | {"model": None}))
+        first.load = partial(load, names[0], **arguments) if names[1:] or everything else None
+        offers = with_first([*offers, first], True)
+    elif arguments != shared or (not everything and (loading.context or loading.quantize or writer != WriterOptions())):
         raise typer.BadParameter("the options for loading a model apply to --model, which is not given")
-    other = partial(load, backend=main.backend, threads=main.threads or None)
-    return by_role(model, other(embedder) if embedder else None, other(reranker) if reranker else None)
+    for name in dict.fromkeys([*names[1:], *(known_names() if everything else ())]):
+        try:
+            offers += [] if name in names[:1] else [_on_demand(name, shared, offers)]
+        except RushlightError as error:
+            if name in names:
+                raise
+            log.warning("not offering %s: %s", name, error)
+    if not offers:
+        raise RushlightError("there are no models to offer; `rushlight pull OWNER/NAME` downloads one")
+    return offers
+
+
+def _on_demand(name: str, arguments: dict[str, Any], others: "list[Offer]") -> "Offer":
+    """Its files are found now, so that no request can start a download."""
+    from rushlight.api.loading import load, open_model
+    from rushlight.core.models.families import configure
+    from rushlight.names import look_up
+    from rushlight.server.offers import Offer, public_name
+
+    checkpoint, brings, shown = open_model(name), look_up(name).brings, public_name(name)
+    with silenced():
+        spec = configure(checkpoint)
+        context = arguments["context"] if spec.kind != "encoder" else None
+        spec = configure(checkpoint, context or brings.get("context"))
+    if any(other.name == shown and other.checkpoint.files != checkpoint.files for other in others):
+        raise RushlightError(f"two models would both be called {shown}; give one an alias in the config")
+    own: dict[str, Any] = arguments | {"context": context}
+    return Offer(shown, checkpoint, spec, partial(load, name, **own), has_projector="mmproj" in brings)

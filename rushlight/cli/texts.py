@@ -1,5 +1,6 @@
 """Many texts as a command's input: one to a line, or one to a JSON Lines record. They are read as they are needed."""
 
+import csv
 import io
 import json
 import re
@@ -12,13 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from rushlight.api.embedding.records import JSON_SUFFIXES, Record
+from rushlight.api.records import JSON_SUFFIXES, Record
 from rushlight.cli import output
 from rushlight.cli.inputs import STDIN, at_most_one, piped_input, source_name
 from rushlight.cli.options import Encoding, option
 from rushlight.errors import RushlightError, log
 
 LONGEST_LINE = 16 << 20  # characters
+TABLE_SUFFIXES = (".csv", ".tsv")
 UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that it cannot decode
 
 T = TypeVar("T")
@@ -29,10 +31,10 @@ _input = partial(option, rich_help_panel="Input")
 @dataclass(frozen=True)
 class TextOptions:
     file: Annotated[
-        Path | None, _input("--file", "-f", metavar="FILE", help="A text a line, or JSON Lines if named *.jsonl.")
+        Path | None, _input("--file", "-f", metavar="FILE", help="A text a line, or JSON Lines or a table if so named.")
     ] = None
     field: Annotated[
-        str | None, _input(metavar="NAME", help='Read JSON Lines, with the text under this key. Default: "text".')
+        str | None, _input(metavar="NAME", help='The key of JSON Lines, or the column, with the text. Default: "text".')
     ] = None
     id_field: Annotated[
         str | None, _input(metavar="NAME", help='The key whose value goes with each result. Default: "id".')
@@ -52,22 +54,50 @@ class Source:
         self.options, self.path, self.arguments = options, path, arguments
         named_json = path is not None and path.suffix.lower() in JSON_SUFFIXES
         self.is_json = named_json or options.field is not None or options.id_field is not None
+        self.is_table = path is not None and path.suffix.lower() in TABLE_SUFFIXES
         self.rereadable = path is None or (path != STDIN and path.is_file())
         if path is not None and path != STDIN and not path.exists():  # before a model is loaded for nothing
             raise RushlightError(f"cannot read {path}: No such file or directory")
 
     def __iter__(self) -> Iterator[Record]:
-        """A blank line is a text, so that rows match lines. Between JSON records it is nothing."""
+        """A blank line is a text, so that rows match lines. Between records it is nothing."""
+        from rushlight.api.validation import parse_json
+
         if self.path is None:
             yield from (Record(text, n, f"argument {n}", {}) for n, text in enumerate(self.arguments, start=1))
             return
+        if self.is_table and self.is_json:
+            yield from self._table(self.path)
+            return
+        if self.is_table:
+            log.warning("%s is read as a text a line; --field COLUMN reads it as a table", self.path)
         for number, place, line in self._lines(self.path):
             if not self.is_json:
                 if number == 1 and re.fullmatch(r'\s*\{\s*".*\}\s*', line):
                     log.warning("%s looks like JSON, but is read as plain text; --field NAME reads JSON Lines", place)
                 yield Record(line, number, place, {})
             elif line.strip():
-                yield self._record(line, number, place)
+                yield self._record(parse_json(line, place), number, place)
+
+    def _table(self, path: Path) -> Iterator[Record]:
+        """The separator is whichever one makes the wanted column appear in the first row."""
+        lines, wanted = (f"{line}\n" for _, _, line in self._lines(path)), self.options.field or "text"
+        header = next((line for line in lines if line.strip() and not re.fullmatch(r"sep=.\n", line)), "")
+        csv.field_size_limit(LONGEST_LINE)
+        named = {mark: [name.strip() for name in next(csv.reader([header], delimiter=mark), [])] for mark in ",;\t|"}
+        mark = max(named, key=lambda mark: (wanted.lower() in map(str.lower, named[mark]), len(named[mark])))
+        spelled = {name.lower(): name for name in (wanted, self.options.id_field or "id")}
+        names = [name if name in spelled.values() else spelled.get(name.lower(), name) for name in named[mark]]
+        rows, first = csv.reader(lines, delimiter=mark, strict=mark != "\t"), 2
+        try:
+            for row in rows:
+                if len(row) > len(names):
+                    raise csv.Error(f"it has {len(row)} cells, and the first row {len(names)}")
+                if any(cell.strip() for cell in row):
+                    yield self._record(dict(zip(names, row, strict=False)), first, f"{path}, line {first}")
+                first = rows.line_num + 2
+        except csv.Error as error:
+            raise RushlightError(f"{path}, line {first} is not a row of the table: {error}") from None
 
     def results(
         self, records: Iterable[Record], work: Callable[[Iterable[str]], Iterator[T]], description: str
@@ -112,10 +142,8 @@ class Source:
         except (LookupError, UnicodeError) as error:
             raise RushlightError(f"cannot read {name} as {encoding}: {error}") from None
 
-    def _record(self, line: str, number: int, place: str) -> Record:
-        from rushlight.api.validation import parse_json
-
-        data, field, id_field = parse_json(line, place), self.options.field or "text", self.options.id_field or "id"
+    def _record(self, data: object, number: int, place: str) -> Record:
+        field, id_field = self.options.field or "text", self.options.id_field or "id"
         if isinstance(data, str):
             data = {field: data}
         if not isinstance(data, dict):

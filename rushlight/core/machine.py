@@ -1,6 +1,7 @@
 """What this process may use: cores and memory, counting affinity and container limits."""
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import TypeVar
 
 import psutil
 
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, log
 
 MAX_THREADS = 256
 SMALL_BYTES = 64 << 20  # not worth asking the system about
+COMPRESSES_MEMORY = sys.platform == "darwin"  # so that far more can be had than is counted as available
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -48,8 +50,12 @@ def _memory_in_use(group: Path) -> int:
 
 
 def require_memory(needed: int, purpose: str) -> None:
-    if needed > SMALL_BYTES and needed > (free := available_memory()):
-        raise RushlightError(f"{purpose} needs {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is available")
+    if needed <= SMALL_BYTES or needed <= (free := available_memory()):
+        return
+    shortfall = f"{purpose} needs {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is available"
+    if not (COMPRESSES_MEMORY and needed <= psutil.virtual_memory().total):
+        raise RushlightError(shortfall)
+    log.warning("%s; the system will have to compress or swap other programs", shortfall)
 
 
 def after_fork(owner: T, restart: Callable[[T], None]) -> None:

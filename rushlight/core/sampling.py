@@ -89,19 +89,21 @@ class LogitBias:
 
 @dataclass(frozen=True)
 class Penalties:
-    """Makes the last `last_n` ids (-1 is all of them) less likely."""
+    """Makes the last `last_n` ids (-1 is all of them) less likely, but for those before place `start`."""
 
     repeat: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
     last_n: int = -1
+    start: int = 0
 
     def __post_init__(self) -> None:
         finite = all(map(math.isfinite, (self.repeat, self.presence, self.frequency)))
         _require(finite and self.repeat > 0, self, "the penalties must be finite, and repeat above 0")
 
     def recent(self, history: Sequence[int]) -> Sequence[int]:
-        return history if self.last_n < 0 else history[max(0, len(history) - self.last_n) :]
+        first = max(self.start, 0 if self.last_n < 0 else len(history) - self.last_n)
+        return history[first:] if first > 0 else history
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         counts = Counter(self.recent(history))

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rushlight.prompts.schemas import DEEPEST, Schema, alternatives, properties, resolved
+from rushlight.grammars.json_schema import DEEPEST, followable, resolved
+from rushlight.prompts.schemas import Schema, alternatives, properties
 from rushlight.prompts.syntaxes import ANALYSIS, MARKER, PLACEHOLDER, THINKING, CallSyntax, Thinking
 from rushlight.tokenizers import Tokenizer
 
 # Left free, a small model can spend its whole reply on blanks between two fields.
 JSON_BLANKS = r"[\x20\x0A\x0D\x09]{1,40}"
+ONE_BLANK = r"\x20"  # for an answer, which is one line
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 ANY = "/(?s:.*)/"
 BLANK = r"/[ \n]{1,3}/?"
@@ -48,7 +50,7 @@ class _Grammar:
         again = f"({BLANK} {opening} {section})*" if wanted.parallel and not syntax.header_end else ""
         choices = [f"{BLANK} ({opening}){'?' if syntax.bare else ''} {section} {again}"]
         if wanted.answer is not None and not wanted.required:
-            choices.append(f"{literal(syntax.answer)} {BLANK} {_json(wanted.answer, wanted.answer)}")
+            choices.append(f"{literal(syntax.answer)} {BLANK} {_json(wanted.answer, wanted.answer, ONE_BLANK)}")
         elif syntax.header_end and not wanted.required:
             choices.append(f"{literal(syntax.answer)} {ANY}")
         elif not wanted.required:  # the grammar takes hold where the model opens a call
@@ -194,7 +196,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def _json(schema: Schema, root: Schema) -> str:
+def _json(schema: Schema, root: Schema, blanks: str = JSON_BLANKS) -> str:
     own = {key: value for key, value in schema.items() if (key, value) != ("type", "")}
     shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return f"%json {json.dumps({**shared, **own, 'x-guidance': {'whitespace_pattern': JSON_BLANKS}})}"
+    return f"%json {json.dumps({**followable(shared | own), 'x-guidance': {'whitespace_pattern': blanks}})}"

@@ -26,6 +26,7 @@ class Alphabet:
         self.letters = {name: chr(0xD800 + number) for number, name in enumerate(ids)}
         self.names = {token: name for name, token in ids.items()}
         self._spellings = str.maketrans({letter: name for name, letter in self.letters.items()})
+        self._ends = {ord(self.letters[name]): None for name, token in ids.items() if token in tokenizer.end_ids}
 
     def of_pattern(self, pattern: str) -> str:
         return MARKER.sub(lambda found: self.letters.get(found[0], found[0]), pattern)
@@ -36,6 +37,10 @@ class Alphabet:
 
     def spelled(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._spellings)
+
+    def shown(self, text: str) -> str:
+        """The token that ends a reply is no part of its text."""
+        return self.spelled(text if text.isascii() else text.translate(self._ends))
 
 
 class Trimmed:
@@ -64,7 +69,8 @@ class TaggedReader:
         continuing: bool = False,
     ) -> None:
         """Calls are not looked for where `specs` is None. With `continuing`, the prompt ends inside the answer."""
-        forms: list[CallSyntax | Thinking] = [*THINKING, *([syntax] if syntax else [])]
+        forms: list[CallSyntax | Thinking] = [form for form in THINKING if form is not ANALYSIS]
+        forms += [syntax, ANALYSIS] if syntax and syntax.header_end else [syntax] if syntax else []
         letters = self._alphabet = Alphabet(tokenizer, (text for form in forms for text in texts_of(form)))
         self._syntax = with_texts(syntax or CallSyntax("", ""), letters.of_pattern)
         self._opening = self._syntax.opening if specs is not None else ""
@@ -161,7 +167,7 @@ class TaggedReader:
             starts = (mark[:length] for mark in marks for length in range(1, len(mark)) if not final)
             at, mark = len(text) - max(map(len, filter(text.endswith, starts)), default=0), ""
         self._text = text[at + len(mark) :]
-        return self._alphabet.spelled(text[:at]), mark
+        return self._alphabet.shown(text[:at]), mark
 
     def _think(self, final: bool) -> bool:
         text, closed = self._until([self._closing], final)

@@ -62,7 +62,7 @@ class _Worker:
             while thread.is_alive():
                 if self._seconds_used() - start > seconds:
                     raise OverrunError(f"the chat template was stopped after running for {seconds:.0f} seconds")
-                if self._process.memory_info().rss > memory:
+                if sum(each.memory_info().rss for each in self._processes()) > memory:
                     raise OverrunError(f"the chat template was stopped after using {memory >> 20} MB of memory")
                 thread.join(_WATCH_SECONDS)
         if not answers or not answers[0].endswith(b"\n"):
@@ -70,13 +70,17 @@ class _Worker:
         return json.loads(answers[0])
 
     def _seconds_used(self) -> float:
-        times = self._process.cpu_times()
-        return float(times.user + times.system)
+        return float(sum(sum(each.cpu_times()[:2]) for each in self._processes()))  # user and system
+
+    def _processes(self) -> list[psutil.Process]:
+        """In a virtual environment on Windows, python.exe only launches the interpreter."""
+        return [*(self._process.children() if sys.platform == "win32" else ()), self._process]
 
     def stop(self) -> None:
         if self.owner == os.getpid():
             with suppress(psutil.Error, OSError), self._process:  # leaving it closes the pipes and waits
-                self._process.kill()
+                for process in self._processes():
+                    process.kill()
 
 
 _lock = threading.Lock()

@@ -3,30 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rushlight.grammars.json_schema import resolved
+
 Schema = Mapping[str, Any]
 
 TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-DEEPEST = 32
 
 
 def type_name(value: object) -> str:
     return TYPE_NAMES.get(type(value), "null")
-
-
-def resolved(schema: Any, root: Schema) -> Schema:
-    """With a reference into the same document followed. What is not a schema allows anything."""
-    for _ in range(DEEPEST):
-        if not isinstance(schema, Mapping):
-            break
-        if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
-            schema = parts[0]
-        elif isinstance(reference := schema.get("$ref"), str):
-            schema = root
-            for key in reference.split("/")[1:]:
-                schema = schema.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
-        else:
-            return schema
-    return {}
 
 
 def alternatives(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:

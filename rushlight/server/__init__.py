@@ -1,5 +1,5 @@
-"""OpenAI's HTTP API over loaded models. It needs the `serve` extra.
+"""The HTTP APIs of OpenAI, Anthropic and ollama over the Python API. It needs the `serve` extra.
 
-A request passes `guards`, is routed by `app` and checked against `requests`. Then `answers` runs its route's function
-(`chat`, `completions` or `vectors`) on a thread of its own. These are plain generators over the Python API.
+A request passes `guards`, is routed by `app` and checked against its `Body`. Then `answers` runs its route on a
+thread of its own. Each protocol's module only translates: to an `exchange.Ask`, and from that exchange's events.
 """

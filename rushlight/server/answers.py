@@ -4,8 +4,11 @@ The thread never waits for the network, so a slow reader holds up nobody. The li
 """
 
 import asyncio
+import itertools
+import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from rushlight.api.generation.stream import Stream
 from rushlight.server.errors import Refusal
 
-EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+BEAT_SECONDS = 5.0
 
 T = TypeVar("T")
 
@@ -25,7 +28,35 @@ T = TypeVar("T")
 class Event:
     """One of many in a streamed answer. Work that yields anything else yields just that, as the whole answer."""
 
-    data: dict[str, Any]
+    data: dict[str, Any] | None
+    beat: dict[str, Any] | None = None  # from now on, it is sent whenever nothing else has been for a while
+
+
+class Wire:
+    """How a route frames the events of one answer."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.numbers, self.response = path, itertools.count(), dict[str, Any]()
+        self.by_line, self.typed = path.startswith("/api/"), path in ("/v1/messages", "/v1/responses")
+        kind = b"application/x-ndjson" if self.by_line else b"text/event-stream; charset=utf-8"
+        self.headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
+        self.end = b"data: [DONE]\n\n" if path.endswith("completions") else b""
+
+    def frame(self, data: dict[str, Any] | None) -> bytes:
+        if data is None:
+            return b""
+        if self.path == "/v1/responses":
+            data, self.response = data | {"sequence_number": next(self.numbers)}, data.get("response", self.response)
+        text = json.dumps(data, separators=(",", ":"))  # ASCII, since some clients take U+2028 for the end of a line
+        name = f"event: {data['type']}\n" if self.typed else ""
+        return (f"{text}\n" if self.by_line else f"{name}data: {text}\n\n").encode()
+
+    def failure(self, refusal: Refusal) -> bytes:
+        if self.path != "/v1/responses":
+            return self.frame(refusal.data(self.path))
+        error = {"code": refusal.code or ("invalid_prompt" if refusal.status < 500 else "server_error")}
+        failed = self.response | {"status": "failed", "error": error | {"message": str(refusal)}}
+        return self.frame({"type": "response.failed", "response": failed})
 
 
 class Caller:
@@ -33,6 +64,7 @@ class Caller:
 
     def __init__(self) -> None:
         self.reason: Refusal | None = None
+        self.held = ExitStack()  # what the work has borrowed, until it ends
         self._streams: list[Stream] = []
 
     def adopt(self, stream: Stream) -> Stream:
@@ -45,6 +77,12 @@ class Caller:
         for stream in self._streams:
             stream.cancel()
 
+    def release(self) -> None:
+        for stream in self._streams:
+            stream.cancel()
+        self._streams = []
+        self.held.close()
+
     def check(self) -> None:
         if self.reason:
             raise self.reason
@@ -56,7 +94,7 @@ class Caller:
 
 
 Work = Callable[[Caller], Iterator[Event | dict[str, Any]]]
-Piece = bytes | Response | Refusal | None  # an event, a whole answer, a failure, or the end
+Piece = Event | Response | Refusal | None  # an event, a whole answer, a failure, or the end
 
 
 class Answer(Response):
@@ -83,36 +121,38 @@ class Answer(Response):
         try:
             first = await pieces.get()
             if isinstance(first, Refusal | Response):
-                await (first.response() if isinstance(first, Refusal) else first)(scope, receive, send)
+                await (first.response(scope["path"]) if isinstance(first, Refusal) else first)(scope, receive, send)
             else:
-                await _send_events(first, pieces, send)
+                await _send_events(first, pieces, Wire(scope["path"]), send)
         finally:
             watcher.cancel()
             caller.dismiss("the request has ended")
             self.callers.discard(caller)
 
     def _produce(self, caller: Caller, deliver: Callable[[Piece], None]) -> None:
+        last: Piece = None
         try:
             for result in caller.attending(self.work(caller)):
                 if isinstance(result, Event):
-                    # ASCII, since some clients take U+2028 for the end of a line.
-                    deliver(_event(to_json(result.data, ensure_ascii=True)))
+                    deliver(result)
                 else:
-                    return deliver(Response(to_json(result), media_type="application/json"))
-            deliver(None)
+                    last = Response(to_json(result), media_type="application/json")
         except Exception as error:
-            deliver(Refusal.of(error))
+            last = Refusal.of(error)
+        finally:
+            caller.release()
+        deliver(last)
 
 
-async def _send_events(piece: Piece, pieces: asyncio.Queue[Piece], send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    while isinstance(piece, bytes):
-        await send({"type": "http.response.body", "body": piece, "more_body": True})
-        piece = await pieces.get()
-    await send(
-        {"type": "http.response.body", "body": _event(piece.body() if isinstance(piece, Refusal) else b"[DONE]")}
-    )
-
-
-def _event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
+async def _send_events(piece: Piece, pieces: asyncio.Queue[Piece], wire: Wire, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": wire.headers})
+    beat = None
+    while isinstance(piece, Event):
+        beat = piece.beat or beat
+        await send({"type": "http.response.body", "body": wire.frame(piece.data), "more_body": True})
+        try:
+            async with asyncio.timeout(BEAT_SECONDS):
+                piece = await pieces.get()
+        except TimeoutError:
+            piece = Event(beat)
+    await send({"type": "http.response.body", "body": wire.failure(piece) if isinstance(piece, Refusal) else wire.end})

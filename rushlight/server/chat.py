@@ -1,132 +1,126 @@
-"""/v1/chat/completions."""
+"""OpenAI's /v1/chat/completions."""
 
-import json
-import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from rushlight.api.generation.results import Logprob
-from rushlight.api.messages import parse_messages
 from rushlight.api.model import Model
-from rushlight.prompts import Message, ToolCall
-from rushlight.prompts.tools import call_arguments, parse_calls
 from rushlight.server.answers import Caller, Event
 from rushlight.server.errors import Refusal
-from rushlight.server.generation import Choices
-from rushlight.server.requests import ChatRequest, Function, Tool
+from rushlight.server.exchange import Ask, Exchange, arguments_json, new_id
+from rushlight.server.openai_shared import Frame, Generation
+from rushlight.server.requests import Limit, Part, Rivals, function_tool
 from rushlight.server.service import Service
 
-NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+
+class Function(Part):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def as_tool(self) -> dict[str, Any]:
+        own = self.function
+        return function_tool(own.name, own.description, own.parameters, own.strict)
+
+
+class ChatRequest(Generation):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: Rivals | None = None
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None  # these two are vLLM's
+    add_generation_prompt: bool | None = None
+    modalities: list[Literal["text"]] = ["text"]
+    # Labels and hints.
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool = False
 
 
 def chat(service: Service, request: ChatRequest, caller: Caller) -> Iterator[Event | dict[str, Any]]:
-    choices = Choices(service, request, caller, "chatcmpl")
-    if len(limits := {request.max_tokens, request.max_completion_tokens} - {None}) > 1:
-        raise Refusal(400, "max_tokens and max_completion_tokens differ", param="max_tokens")
-    choices.start([parse_messages(request.messages)], "messages", next(iter(limits), None), _settings(request))
+    limit = request.limit(request.max_completion_tokens)
+    ask = Ask.of_chat(request.messages, _settings(request), max_tokens=limit, seed=request.seed, n=request.n)
+    service.pass_over(["store"] * request.store)
+    (exchange := Exchange(service, caller, request.model)).start(ask)
+    frame = Frame(exchange, request, "chatcmpl-")
     if request.stream:
-        yield from choices.events("chat.completion.chunk", _deltas(choices, request))
+        yield from frame.events("chat.completion.chunk", _deltas(exchange), {"delta": {}})
     else:
-        yield choices.whole("chat.completion", [_choice(choices, request, index) for index in range(request.n)])
+        yield frame.whole("chat.completion", [_choice(exchange, index) for index in range(request.n)])
 
 
 def _settings(request: ChatRequest) -> dict[str, Any]:
-    settings = request.settings()
     if request.top_logprobs and not request.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-    if request.logprobs:
-        settings["logprobs"] = request.top_logprobs or 0
-    if request.reasoning_effort == "none":
-        settings["thinking"] = False
-    if request.tools and request.tool_choice != "none":
-        settings["tools"] = [tool.model_dump(exclude_none=True) for tool in request.tools]
-    constrained = any(settings[name] is not None for name in ("json_schema", "regex", "grammar"))
-    if constrained and settings.get("tools"):
-        message = 'response_format, regex and grammar leave no way to call tools; set tool_choice to "none"'
-        raise Refusal(400, message, param="tool_choice")
-    if _must_call(request):
-        settings["json_schema"] = {"anyOf": [_call_schema(*pair) for pair in enumerate(_callable(request))]}
-    elif "tools" in settings and any(tool.function.strict for tool in request.tools):
-        message = (
-            'a strict tool needs tool_choice to be "required" or a function: only then is a call held to its schema'
-        )
-        raise Refusal(400, message, param="tools")
-    return settings
+    choice, continues = request.tool_choice, request.continue_final_message
+    if continues is None and request.add_generation_prompt is not None:
+        continues = not request.add_generation_prompt
+    return request.settings() | {
+        "logprobs": request.top_logprobs or 0 if request.logprobs else None,
+        "reasoning_effort": request.reasoning_effort,
+        "template_args": request.chat_template_kwargs,
+        "continue_reply": continues,
+        "tools": [tool.as_tool() for tool in request.tools if choice != "none"] or None,
+        "tool_choice": choice.function.name if isinstance(choice, Tool) else choice,
+        "parallel_tool_calls": request.parallel_tool_calls,
+    }
 
 
-def _must_call(request: ChatRequest) -> bool:
-    return request.tool_choice not in ("auto", "none")
-
-
-def _callable(request: ChatRequest) -> list[Function]:
-    functions, choice = [tool.function for tool in request.tools], request.tool_choice
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions:
-        raise Refusal(400, "tool_choice asks for a function that is not in tools", param="tool_choice")
-    return functions
-
-
-def _call_schema(number: int, function: Function) -> dict[str, Any]:
-    """With an id of their own, the parameters keep their `$ref`s to themselves."""
-    arguments = {"type": "object", "$id": f"urn:tool:{number}", **(function.parameters or NO_PARAMETERS)}
-    properties = {"name": {"const": function.name}, "arguments": arguments}
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def _ending(choices: Choices, request: ChatRequest, index: int) -> tuple[Message, str]:
-    """The whole message and the finish reason. A call that was required is bare JSON, whatever the model's own way."""
-    result = choices.streams[index].result()
-    message, reason = result.message, result.finish_reason
-    if _must_call(request) and (calls := parse_calls(choices.model.detokenize(result.output_ids))):
-        message, reason = Message("assistant", tool_calls=tuple(calls)), "tool_calls"
-    return message if request.parallel_tool_calls else replace(message, tool_calls=message.tool_calls[:1]), reason
-
-
-def _choice(choices: Choices, request: ChatRequest, index: int) -> dict[str, Any]:
-    message, reason = _ending(choices, request, index)
+def _choice(exchange: Exchange, index: int) -> dict[str, Any]:
+    result = exchange.result(index)
+    message = result.message
     data: dict[str, Any] = {"role": "assistant", "content": message.content, "refusal": None}
     if message.thinking:
         data["reasoning_content"] = message.thinking
     if message.tool_calls:
-        data |= {"content": message.content or None, "tool_calls": [_call(call) for call in message.tool_calls]}
-    logprobs = choices.streams[index].result().logprobs
-    scores = None if logprobs is None else _logprobs(choices.model, logprobs)
-    return {"index": index, "message": data, "logprobs": scores, "finish_reason": reason}
+        calls = [_call(call.name, arguments_json(call)) for call in message.tool_calls]
+        data |= {"content": message.content or None, "tool_calls": calls}
+    scores = None if result.logprobs is None else _logprobs(exchange.model, result.logprobs)
+    return {"index": index, "message": data, "logprobs": scores, "finish_reason": result.finish_reason}
 
 
-def _deltas(choices: Choices, request: ChatRequest) -> Iterator[dict[str, Any]]:
-    """Tool calls come whole, at the end."""
-
+def _deltas(exchange: Exchange) -> Iterator[dict[str, Any]]:
     def choice(index: int, delta: dict[str, Any], **more: Any) -> dict[str, Any]:
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **more}
 
-    withheld = _must_call(request)
-    for index in range(request.n):
+    begun = set()
+    for index in range(exchange.n):
         yield choice(index, {"role": "assistant", "content": ""})
-    for index, chunk in choices.chunks():
+    for index, chunk in exchange.chunks():
         if chunk is None:
-            message, reason = _ending(choices, request, index)
-            if withheld and message.content:  # a call that was cut short
-                yield choice(index, {"content": message.content})
-            for number, call in enumerate(message.tool_calls):
-                yield choice(index, {"tool_calls": [{"index": number, **_call(call)}]})
-            yield choice(index, {}, finish_reason=reason)
+            yield choice(index, {}, finish_reason=exchange.result(index).finish_reason)
             continue
-        texts = {"content": chunk.text, "reasoning_content": chunk.thinking}
-        delta = {key: text for key, text in texts.items() if text and not withheld}
-        if chunk.logprob and chunk.id is not None:
-            yield choice(index, delta, logprobs=_logprobs(choices.model, [chunk.logprob]))
-        elif delta:
-            yield choice(index, delta)
+        scores = _logprobs(exchange.model, [chunk.logprob]) if chunk.logprob and chunk.id is not None else None
+        for piece in exchange.pieces_of(index, chunk):
+            delta: dict[str, Any] = {"content" if piece.kind == "text" else "reasoning_content": piece.text}
+            if piece.kind == "call":
+                more = {"function": {"arguments": piece.text}}
+                call = more if (index, piece.number) in begun else _call(piece.name, piece.text)
+                delta = {"tool_calls": [{"index": piece.number, **call}]}
+                begun.add((index, piece.number))
+            yield choice(index, delta, logprobs=scores)
+            scores = None
+        if scores:
+            yield choice(index, {}, logprobs=scores)
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
-    parsed = call_arguments(call)
-    arguments = call.arguments if parsed is None else json.dumps(parsed, ensure_ascii=False)
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+def _call(name: str, arguments: str) -> dict[str, Any]:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(model: Model, logprobs: Sequence[Logprob]) -> dict[str, Any]:

@@ -1,16 +1,40 @@
-"""/v1/completions: raw text, continued as it is."""
+"""OpenAI's /v1/completions and llama.cpp's /infill: raw text, continued as it is or up to a suffix."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from rushlight.api.generation.infill import infill_prompt
 from rushlight.api.generation.results import Chunk, Logprob
 from rushlight.server.answers import Caller, Event
 from rushlight.server.errors import Refusal
-from rushlight.server.generation import Choices
-from rushlight.server.requests import CompletionRequest
+from rushlight.server.exchange import Ask, Exchange
+from rushlight.server.openai_shared import Frame, Generation
+from rushlight.server.requests import Inputs, Part, Rivals
 from rushlight.server.service import Service
 
 DEFAULT_TOKENS = 16  # OpenAI's
+
+
+class CompletionRequest(Generation):
+    prompt: Inputs
+    echo: bool = False
+    logprobs: Rivals | None = None
+    best_of: int | None = None
+    suffix: str = ""
+    controls: bool = True
+
+
+class ExtraFile(Part):
+    filename: str = "file"
+    text: str
+
+
+class InfillRequest(Generation):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] = []
+    prompt: str = ""  # the start of the line that is being typed
+    n: Literal[1] = 1
 
 
 class Token(NamedTuple):
@@ -22,23 +46,49 @@ class Token(NamedTuple):
 def complete(service: Service, request: CompletionRequest, caller: Caller) -> Iterator[Event | dict[str, Any]]:
     if request.best_of not in (None, request.n):
         raise Refusal(400, "best_of is supported only where it equals n", param="best_of")
-    choices = Choices(service, request, caller, "cmpl")
+    exchange, prompts, limit = Exchange(service, caller, request.model), request.prompt, request.limit()
+    if request.suffix:
+        if request.echo or not all(isinstance(prompt, str) for prompt in prompts):
+            raise Refusal(400, "suffix needs a prompt of text, and no echo", param="suffix")
+        prompts = [infill_prompt(exchange.model.tokenizer, str(prompt), request.suffix) for prompt in prompts]
     settings = request.settings() | {"raw": True, "controls": request.controls, "logprobs": request.logprobs}
     settings["prompt_logprobs"] = request.echo and request.logprobs is not None
-    choices.start(
-        request.prompt, "prompt", DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens, settings
+    exchange.start(
+        Ask(prompts, settings, DEFAULT_TOKENS if limit is None else limit, request.seed, request.n, "prompt")
     )
-    texts = [_Text(choices, request, index) for index in range(len(choices.streams))]
+    frame = Frame(exchange, request, "cmpl-")
+    texts = [_Text(exchange, request, index) for index in range(len(exchange.streams))]
     if request.stream:
-        yield from choices.events("text_completion", _pieces(choices, texts))
+        yield from frame.events("text_completion", _pieces(exchange, texts), {"text": ""})
         return
-    for index, chunk in choices.chunks():
+    for index, chunk in exchange.chunks():
         texts[index].add(chunk)
-    yield choices.whole("text_completion", [text.take() for text in texts])
+    yield frame.whole("text_completion", [text.take() for text in texts])
 
 
-def _pieces(choices: Choices, texts: list["_Text"]) -> Iterator[dict[str, Any]]:
-    for index, chunk in choices.chunks():
+def infill(service: Service, request: InfillRequest, caller: Caller) -> Iterator[Event | dict[str, Any]]:
+    exchange, files = Exchange(service, caller, request.model), [(x.filename, x.text) for x in request.input_extra]
+    ids = infill_prompt(exchange.model.tokenizer, request.input_prefix + request.prompt, request.input_suffix, files)
+    exchange.start(Ask([ids], request.settings(), request.limit(), request.seed, param="input_prefix"))
+    if request.stream:
+        yield Event(None, {"content": "", "stop": False})
+        yield from (Event({"content": piece.text, "stop": False}) for piece in exchange.pieces())
+    result, (read, cached, written) = exchange.result(), exchange.usage()
+    last = {
+        "content": "" if request.stream else result.text,
+        "model": exchange.offer.name,
+        "stop": True,
+        "stop_type": "limit" if result.finish_reason == "length" else "word" if result.stop_string else "eos",
+        "stopping_word": result.stop_string or "",
+        "tokens_evaluated": read,
+        "tokens_cached": cached,
+        "tokens_predicted": written,
+    }
+    yield Event(last) if request.stream else last
+
+
+def _pieces(exchange: Exchange, texts: list["_Text"]) -> Iterator[dict[str, Any]]:
+    for index, chunk in exchange.chunks():
         texts[index].add(chunk)
         if chunk is None or any(texts[index].pieces) or texts[index].tokens:
             yield texts[index].take()
@@ -47,10 +97,11 @@ def _pieces(choices: Choices, texts: list["_Text"]) -> Iterator[dict[str, Any]]:
 class _Text:
     """One choice. It holds what has been added and not yet taken, so a stream's pieces join to the whole answer."""
 
-    def __init__(self, choices: Choices, request: CompletionRequest, index: int) -> None:
-        self.model, self.stream, self.request, self.index = choices.model, choices.streams[index], request, index
+    def __init__(self, exchange: Exchange, request: CompletionRequest, index: int) -> None:
+        self.model, self.stream, self.request, self.index = exchange.model, exchange.streams[index], request, index
         prompt = request.prompt[index // request.n]
         self.prompt = prompt if isinstance(prompt, str) else self.model.detokenize(prompt)
+        self.exchange = exchange
         self.offset, self.echo_due = len(self.prompt), request.echo
         self.pieces: list[str] = []
         self.tokens: list[Token] = []
@@ -61,7 +112,7 @@ class _Text:
             self.echo_due = False
             self._echo()
         if chunk is None:
-            self.finish_reason = self.stream.result().finish_reason
+            self.finish_reason = self.exchange.result(self.index).finish_reason
             return
         # The end token is listed too: evaluation harnesses drop the last entry, taking it for the one that was written.
         if chunk.logprob:

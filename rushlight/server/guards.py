@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rushlight.server.errors import Refusal
 
-LARGEST_BODY = 4 << 20
+LARGEST_BODY = 32 << 20  # room for a few photographs
 BODY_SECONDS = 60  # so that a client which sends nothing cannot keep a place
 
 
@@ -29,6 +29,7 @@ class Rules:
     api_key: str | None
     origins: Collection[str]
     most_requests: int  # running and waiting together
+    hosts: Collection[str] = ()  # that are answered beside loopback
 
 
 class Guard:
@@ -41,7 +42,7 @@ class Guard:
         try:
             self._admit(Headers(scope=scope), scope["path"], places)
         except Refusal as refusal:
-            return await refusal.response()(scope, receive, send)
+            return await refusal.response(scope["path"])(scope, receive, send)
         self.under_way += places
         try:
             await self.app(scope, receive, send)
@@ -50,15 +51,18 @@ class Guard:
 
     def _admit(self, headers: Headers, path: str, places: int) -> None:
         rules, host, origin = self.rules, headers.get("host", ""), headers.get("origin")
-        if rules.local_only and not is_loopback(_without_port(host)):
-            raise Refusal(403, f"this server answers only as localhost, not as {host!r}", code="invalid_host")
+        name = without_port(host).lower()
+        if rules.local_only and not (is_loopback(name) or name in rules.hosts or "*" in rules.hosts):
+            message = f"this server answers only as localhost, not as {host!r}; see --allow-host"
+            raise Refusal(403, message, code="invalid_host")
         # CORS headers alone would stop a page from reading the answer, but not from having the work done.
         if origin is not None and origin not in rules.origins and "*" not in rules.origins:
             raise Refusal(403, f"calls from {origin!r} are not allowed; see --allow-origin", code="invalid_origin")
         if rules.api_key is not None and path != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
+            given = [key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
             wanted = rules.api_key.encode(errors="surrogateescape")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.strip().encode("latin-1"), wanted):
+            if not any(secrets.compare_digest(key.encode("latin-1"), wanted) for key in given):
                 raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
         _require_size(int(headers.get("content-length", 0)))
         if self.under_way + places > rules.most_requests:
@@ -83,6 +87,6 @@ def _require_size(size: int) -> None:
         raise Refusal(413, f"the body is larger than the limit of {LARGEST_BODY >> 20} MiB", code="body_too_large")
 
 
-def _without_port(host: str) -> str:
+def without_port(host: str) -> str:
     name, _, port = host.rpartition(":")
     return (name if port.isdigit() else host).removeprefix("[").removesuffix("]")

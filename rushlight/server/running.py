@@ -31,7 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, rules: Rules) -> None:
-        self.callers: set[Caller] = set()
+        self.service, self.callers = service, set[Caller]()
         config = uvicorn.Config(
             create_app(service, rules, self.callers),
             log_config=None,
@@ -42,6 +42,12 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2 * GRACE_SECONDS,
         )
         super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second."""
+        if counter % 10 == 0:
+            self.service.unload_idle()
+        return await super().on_tick(counter)
 
     def stop(self) -> None:
         self.should_exit = True

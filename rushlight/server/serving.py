@@ -1,6 +1,6 @@
 """`rushlight.serve`: from models to a running server."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pydantic import PositiveInt
@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from rushlight.api.model import Model
 from rushlight.api.validation import validate
 from rushlight.errors import RushlightError, log
-from rushlight.server.roles import Role, natural_role
+from rushlight.server.offers import Offer, Role
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,20 @@ class Serving:
     url: str  # the base URL for a client
     names: tuple[str, ...]  # of its models
     stop: Callable[[], None]  # from any thread; requests under way get a few seconds to finish
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    api_key: str | None
+    allow_origins: list[str]
+    allow_hosts: list[str]
+    max_requests: PositiveInt
+    max_request_tokens: PositiveInt
+    strict: bool
+    truncate: bool
+    idle_seconds: float = 300
 
 
 def serve(
@@ -32,35 +46,36 @@ def serve(
     max_requests: int = 64,
     max_request_tokens: int = 131072,
     ready: Callable[[Serving], object] = lambda serving: None,
+    allow_hosts: Sequence[str] = (),
+    strict: bool = False,
+    truncate: bool = False,
 ) -> None:
-    """Answer OpenAI's API over HTTP until Ctrl-C, or until what `ready` is given is stopped. See docs/server.md."""
+    """Answer requests over HTTP until Ctrl-C, or until what `ready` is given is stopped. See docs/server.md."""
     given = [each for each in (model, embedding_model, rerank_model) if each is not None]
     if not given or not all(isinstance(each, Model) for each in given):
         raise RushlightError("serve takes one or more models that rushlight.load has made")
-    limits = validate(dict[str, PositiveInt], {"max_requests": max_requests, "max_request_tokens": max_request_tokens})
-    origins = validate(list[str], allow_origins, "allow_origins")
-    models = by_role(model, embedding_model, rerank_model)
-    serve_once_loaded(lambda: models, host, port, api_key, origins, ready=ready, **limits)
+    roles: list[tuple[Model | None, Role | None]] = [
+        (embedding_model, "embedding"),
+        (rerank_model, "rerank"),
+        (model, None),
+    ]
+    offers = with_first([Offer.of(each, role) for each, role in roles if each], model is not None)
+    given_options = host, port, api_key, allow_origins, allow_hosts, max_requests, max_request_tokens, strict, truncate
+    serve_once_loaded(
+        lambda: offers, validate(Options, dict(zip(Options.__annotations__, given_options, strict=False))), ready
+    )
 
 
-def by_role(main: Model | None, embedder: Model | None, reranker: Model | None) -> dict[Role, Model]:
-    named: dict[Role, Model | None] = {"embedding": embedder, "rerank": reranker}
-    models = {natural_role(main): main} if main else {}
-    return models | {role: model for role, model in named.items() if model}
+def with_first(offers: list[Offer], has_main: bool) -> list[Offer]:
+    """The main model, which is last, goes first, unless another was named for its role."""
+    if not has_main or any(offer.role == offers[-1].role for offer in offers[:-1]):
+        return offers
+    return [offers[-1], *offers[:-1]]
 
 
-def serve_once_loaded(
-    load: Callable[[], Mapping[Role, Model]],
-    host: str,
-    port: int,
-    api_key: str | None,
-    allow_origins: Sequence[str],
-    max_requests: int,
-    max_request_tokens: int,
-    ready: Callable[[Serving], object],
-) -> None:
+def serve_once_loaded(load: Callable[[], list[Offer]], options: Options, ready: Callable[[Serving], object]) -> None:
     """It listens first, so that a port in use is found before a long load."""
-    if api_key is not None and not (api_key and api_key == api_key.strip()):
+    if (api_key := options.api_key) is not None and not (api_key and api_key == api_key.strip()):
         raise RushlightError("the API key cannot be empty, or start or end with a space")
     try:
         from rushlight.server.running import Server, listen
@@ -68,27 +83,29 @@ def serve_once_loaded(
         raise RushlightError(
             f"the server needs {error.name}: run pip install '.[serve]' in Rushlight's checkout"
         ) from None
-    from rushlight.server.guards import Rules, is_loopback
+    from rushlight.server.guards import Rules, is_loopback, without_port
     from rushlight.server.service import Service
 
-    with listen(host, port) as listener:
+    with listen(options.host, options.port) as listener:
         address, port = listener.getsockname()[:2]
-        origins = [origin.lower().rstrip("/") for origin in allow_origins]
-        rules = Rules(is_loopback(address), api_key, origins, max_requests)
+        origins = [origin.lower().rstrip("/") for origin in options.allow_origins]
+        hosts = [without_port(host.lower().rpartition("://")[2].rstrip("/")) for host in options.allow_hosts]
+        rules = Rules(is_loopback(address), api_key, origins, options.max_requests, hosts)
         if not rules.local_only and api_key is None:
             log.warning("warning: anyone who can reach %s can use this server; set --api-key", address)
-        service = Service(load(), max_request_tokens)
-        _warm_up(service.models)
+        service = Service(load(), options.max_request_tokens, options.strict, options.truncate, options.idle_seconds)
+        for offer in service.offers:
+            _warm_up(offer)
         server, shown = Server(service, rules), f"[{address}]" if ":" in address else address
-        serving = Serving(f"http://{shown}:{port}/v1", tuple(service.names.values()), server.stop)
-        server.run_until_stopped(listener, lambda: ready(serving))
+        names = tuple(dict.fromkeys(offer.name for offer in service.offers))
+        server.run_until_stopped(listener, lambda: ready(Serving(f"http://{shown}:{port}/v1", names, server.stop)))
 
 
-def _warm_up(models: Mapping[Role, Model]) -> None:
-    """One small job each, so that a model in the wrong role fails now and no client waits for kernels to compile."""
-    if "chat" in models:
-        models["chat"].generate([0, 0], max_tokens=2)
-    if "embedding" in models:
-        models["embedding"].embed("")
-    if "rerank" in models:
-        models["rerank"].rerank("", [""])
+def _warm_up(offer: Offer) -> None:
+    """One small job, so that a model in the wrong role fails now and no client waits for kernels to compile."""
+    if offer.model and offer.role == "chat":
+        offer.model.generate([0, 0], max_tokens=2)
+    elif offer.model and offer.role == "embedding":
+        offer.model.embed("")
+    elif offer.model:
+        offer.model.rerank("", [""])

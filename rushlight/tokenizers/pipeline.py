@@ -1,6 +1,7 @@
 """Plain text to ids through the `tokenizers` library: byte-level BPE, WordPiece, unigram, and any tokenizer.json.
 
-Only its one-text calls are used. They run on the calling thread, so the library never starts its thread pool.
+Its one-text call runs on the calling thread, and starts no thread pool. But it holds the interpreter's lock, so a long
+text takes the call for batches.
 """
 
 import base64
@@ -26,6 +27,7 @@ _BPE_OPTIONS = (
 )
 _WORDPIECE_OPTIONS = ("unk_token", "continuing_subword_prefix", "max_input_chars_per_word")
 _LONGEST_WORD = 64  # characters; more than any marker has, and more than is worth remembering
+_LONG = 1 << 17  # characters
 _EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
 
 
@@ -63,7 +65,10 @@ class PipelineEncoder:
 
     def _encode(self, text: str, opening: bool = True) -> list[int]:
         try:
-            ids: list[int] = (self._opening if opening else self._continuing).encode(text).ids
+            tokenizer = self._opening if opening else self._continuing
+            ids: list[int] = (
+                tokenizer.encode(text) if len(text) < _LONG else tokenizer.encode_batch_fast([text])[0]
+            ).ids
         except BaseException as error:
             raise _plainly(error) from None
         return ids

@@ -198,7 +198,7 @@ def test_a_damaged_chat_loads_or_gets_one_line(saved):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"format": "rushlight-chat", "version": 2}', "version 2"), ("[" * 100_000, "nests"), ("{}", "not a saved chat")],
+    [('{"format": "rushlight-chat", "version": 3}', "version 3"), ("[" * 100_000, "nests"), ("{}", "not a saved chat")],
     ids=["newer", "deep", "other"],
 )
 def test_files_that_are_not_chats_of_ours(tmp_path, content, cause):

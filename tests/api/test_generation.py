@@ -6,6 +6,7 @@ import math
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,10 +164,13 @@ def test_logit_bias_by_id_and_by_text(model):
 
 
 def test_defaults_come_from_the_model_and_then_from_us():
-    assert with_defaults({}, {}) == {"temp": 0.8, "top_k": 40, "top_p": 0.95}
+    def filled(settings, metadata):
+        return with_defaults(settings, SimpleNamespace(defaults={}, checkpoint=SimpleNamespace(metadata=metadata)))
+
+    assert filled({}, {}) == {"temp": 0.8, "top_k": 40, "top_p": 0.95}
     own = {"general.sampling.temp": 0.3, "general.sampling.top_k": 0, "general.sampling.penalty_repeat": 1.1}
-    assert with_defaults({"temp": 0}, own) == {"temp": 0, "top_k": 0, "top_p": 0.95, "repeat_penalty": 1.1}
-    assert "repeat_penalty" not in with_defaults({"temp": 0}, own | {"rushlight.sampling.family_penalty": True})
+    assert filled({"temp": 0}, own) == {"temp": 0, "top_k": 0, "top_p": 0.95, "repeat_penalty": 1.1}
+    assert "repeat_penalty" not in filled({"temp": 0}, own | {"rushlight.sampling.family_penalty": True})
 
 
 def test_log_probabilities_agree_with_the_recorded_logits():
@@ -207,11 +211,12 @@ def test_embedding_rows_give_exactly_the_logits_of_their_ids(model):
         pytest.param("a" * 4_000_001, {}, "limit is 4,000,000", id="long"),
         ([{"role": "robot", "content": ""}], {}, "messages.0.role"),
         ([{"role": "user", "text": "a"}], {}, '"content"'),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text parts"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "only text and image parts"),
         ([rushlight.Message("robot", "")], {}, "messages.0.role"),
         ("a", {"grammar": "root ::= root"}, "no text can match"),
         ("a", {"regex": "a", "thinking": True}, "together"),
-        ("a", {"temperature": 1}, "did you mean 'temp'"),
+        ("a", {"tmep": 1}, "did you mean 'temp'"),
+        ("a", {"temp": 0, "temperature": 1}, "one setting"),
         ("a", {"temp": math.nan}, "temp"),
         ("a", {"stop": [""]}, "stop"),
         ("a", {"logit_bias": {"hello there": 1}}, "not a single token"),

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 import weakref
+from unittest.mock import ANY
 from urllib.request import urlopen
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_info_follows_the_options_of_loading(tmp_path):
     path = FAMILIES / "qwen35"
     plain, chosen = rushlight.info(path), rushlight.info(path, context=32, cache_type="q8_0", quantize="Q8_0")
     options = "--context", 32, "--cache-type", "q8_0", "--quantize", "Q8_0"
-    assert command("info", *options, "--json", model=str(path)).json == chosen
+    assert command("info", *options, "--json", model=str(path)).json | {"memory_available": ANY} == chosen
     # One layer of two KV heads of 32; three of 6 matrices of 8 by 8, and of 3 past inputs of 80 channels.
     assert (plain["cache_bytes_per_token"], chosen["cache_bytes_per_token"]) == (2 * 2 * 64, 2 * 2 * 34)
     assert plain["recurrent_state_bytes"] == 3 * 4 * (6 * 8 * 8 + 3 * 80)
@@ -87,7 +88,7 @@ def test_a_benchmark_leaves_the_prefix_cache_alone():
     result = model.benchmark(prompt_tokens=0, gen_tokens=3, depth=5, repeats=1, profile=True)
     assert result.prefill is None and "attention" in result.decode.milliseconds_per_token
     assert model.generate(prompt, max_tokens=1).timings.cached_tokens == len(prompt) - 1
-    with pytest.raises(RushlightError, match="repeats should be greater than 0"):
+    with pytest.raises(RushlightError, match="repeats should be above 0"):
         model.benchmark(repeats=0)
 
 

@@ -165,7 +165,7 @@ def test_a_model_without_eyes_and_a_wrong_projector_are_refused(tmp_path):
     blotches(9, 9).save(picture, "PNG")
     with pytest.raises(RushlightError, match="cannot read pictures"):
         shared_model().generate("a", images=[picture.getvalue()])
-    with pytest.raises(RushlightError, match="is a gemma3 projector .* does not go with this qwen3vl model"):
+    with pytest.raises(RushlightError, match=r"is a gemma3 projector .* does not go with this qwen3vl model"):
         rushlight.load(DATA / "qwen3-vl", mmproj=DATA / "gemma3" / "mmproj-model.gguf")
     with pytest.raises(RushlightError, match="is not a projector"):
         rushlight.load(DATA / "qwen3-vl", mmproj=DATA / "gemma3" / "model.gguf")

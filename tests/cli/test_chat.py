@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -12,12 +13,14 @@ import time
 import pytest
 from rich.console import Console
 
+from rushlight.api.chat.saved_chats import read_chat
 from rushlight.api.generation.results import Chunk
 from rushlight.cli.screen import display
 from rushlight.cli.screen.markdown import Markdown, render
 from rushlight.core.models.transformer import Transformer
 from rushlight.errors import log
 from tests.checkpoints import BINS
+from tests.drawings import blotches
 from tests.writing import COMMAND, HERMES_TEMPLATE, TINY, command, process, saying
 
 pexpect, pyte = pytest.importorskip("pexpect"), pytest.importorskip("pyte")
@@ -56,7 +59,8 @@ def test_the_commands(home, tmp_path):
     status, _, err = piped(*lines)
     assert status == 0 and "one / four" in err and "tokens/s" in err
     first, second = chats(home)
-    assert said(first) == ["one", "four", "a\nb\n\nfive"] and said(first, "assistant") == ["ok", "no", "no"]
+    assert said(first) == ["one", "four", f"{notes}:\n```\na\nb\n```\n\nfive"]
+    assert said(first, "assistant") == ["ok", "no", "no"]
     assert said(second) == ["six"] and said(second, "system") == ["Be kind."]
     continued = json.loads(copy.read_text())
     assert said(continued) == [*said(first), "seven"] and continued["origin"]["model"].endswith("chatglm4-f16.bin")
@@ -145,10 +149,10 @@ def screen_lines(screen):
 
 
 class Terminal:
-    def __init__(self, *options, columns=80, shell="", **environment):
+    def __init__(self, *options, name="chat", columns=80, shell="", **environment):
         self.screen = pyte.HistoryScreen(columns, 12, history=5000)
         self.stream, self.raw = pyte.ByteStream(self.screen), b""
-        line = shlex.join([*COMMAND, "chat", "-m", TINY, "-t", "1", *map(str, options)])
+        line = shlex.join([*COMMAND, name, "-m", TINY, "-t", "1", *map(str, options)])
         environment = {name: value for name, value in os.environ.items() if name not in IGNORED} | environment
         environment |= {"TERM": "xterm-256color", "PYTHONIOENCODING": "utf-8"}
         self.child = pexpect.spawn("sh", ["-c", f"exec {line}{shell}"], env=environment, dimensions=(12, columns))
@@ -280,7 +284,7 @@ TALL = "\n\n".join(
 
 
 @pytest.mark.parametrize("columns", [30, 80])
-def test_a_streamed_reply_taller_than_the_screen_ends_up_as_if_printed_once(columns, monkeypatch):
+def test_a_streamed_reply_taller_than_the_screen_shows_everything_once(columns, monkeypatch):
     monkeypatch.setattr(display, "FRAME_SECONDS", 0)
     monkeypatch.setattr(display, "DRAWING_SHARE", 1e9)
     console = Console(file=io.StringIO(), width=columns, height=8, force_terminal=True, color_system=None)
@@ -290,7 +294,13 @@ def test_a_streamed_reply_taller_than_the_screen_ends_up_as_if_printed_once(colu
     screen = pyte.HistoryScreen(columns, 8, history=1000)
     pyte.Stream(screen).feed(console.file.getvalue().replace("\n", "\r\n"))
     shown = "\n".join(screen_lines(screen)).rstrip().splitlines()
-    assert [line for line in shown if line] == ["Let me see.", *filter(None, render(console, Markdown(TALL)))]
+
+    def words(lines):
+        """A table that outgrows the screen has its header again."""
+        return re.findall(r"\w+", "\n".join(line for line in lines if line.split() != ["a", "b"]))
+
+    assert words(shown) == words(["Let me see.", *render(console, Markdown(TALL))])
+    assert not any("|" in line or "`" in line for line in shown)
     assert "\x1b[2J" not in console.file.getvalue() and console.file.getvalue().count("in two lines") <= 2
     assert any(line.startswith("Python 是一种") for line in shown) and not any(line[:1] == "，" for line in shown)
 
@@ -311,3 +321,70 @@ def test_thinking_is_dimmed():
     console = Console(file=io.StringIO(), width=40, force_terminal=True, color_system="standard")
     display.Display(console).show([Chunk(thinking="Hmm."), Chunk("Yes.")], lambda: "")
     assert "\x1b[2;3mHmm.\x1b[0m" in console.file.getvalue() and "mYes." not in console.file.getvalue()
+
+
+def test_run_opens_a_chat_with_ollamas_habits(home, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    terminal = Terminal(*OK, name="run", columns=200)
+    terminal.send('"""one\r/two"""')
+    terminal.type("/set parameter temperature 0.5\r", then="temp  0.5\n>")
+    terminal.type("/histroy\r", then="did you mean /history?\n>")
+    terminal.type("/history\r", then="/two\n\n## Assistant\n\nok\n>")
+    terminal.type(f"/read {tmp_path}/*.txt\r", then="alone.\n>")
+    terminal.send("three")
+    terminal.type(f"/save {tmp_path}/x.md\r", then="x.md.\n>")
+    terminal.leave()
+    files = "".join(f"{tmp_path / name}.txt:\n```\n{name}\n```\n\n" for name in "ab")
+    assert said(chats(home)[0]) == ["one\n/two", f"{files}three"]
+    assert f"## User\n\n{files}three\n\n## Assistant\n\nok\n" in (tmp_path / "x.md").read_text()
+
+
+def test_a_picture_by_command_or_dropped(home, tmp_path):
+    blotches(30, 20).save(path := tmp_path / "my page.png")
+    terminal = Terminal("-n", 1, "-m", BINS.with_name("vision") / "qwen3-vl", columns=200)
+    terminal.type(f"/image {path}\r", then="alone.\n>")
+    terminal.send("what")
+    terminal.send(f"'{path}' and now")
+    terminal.leave()
+    asked = [message for message in read_chat(next((home / "chats").glob("*.json"))).messages if message.role == "user"]
+    assert [(message.content, len(message.images)) for message in asked] == [("what", 1), ("and now", 1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("5*4*3 and 2**8**2, *.py or a_b_c", None),
+        ("[a](b) ![c](d) \\* &amp;", None),
+        ("3. a\n7. b", None),
+        ("他说**“你好”**，然后**走了。**好", "他说“你好”，然后走了。好"),
+    ],
+)
+def test_markdown_loses_nothing(text, shown):
+    console = Console(file=io.StringIO(), width=80)
+    assert "\n".join(render(console, Markdown(text))) == (shown or text)
+
+
+def test_narrowing_the_window_in_mid_reply_leaves_each_word_once(monkeypatch):
+    monkeypatch.setattr(display, "FRAME_SECONDS", 0)
+    monkeypatch.setattr(display, "DRAWING_SHARE", 1e9)
+    console, words = Console(file=io.StringIO(), width=60, height=20, force_terminal=True), [f"w{n}" for n in range(80)]
+    screen = pyte.HistoryScreen(60, 20)
+
+    def flush():
+        pyte.Stream(screen).feed(console.file.getvalue().replace("\n", "\r\n"))
+        console.file = io.StringIO()
+
+    def chunks():
+        for word in words:
+            if word == "w40":  # as a terminal that rewraps does it
+                flush()
+                lines = [line[at : at + 25] for line in screen_lines(screen)[: screen.cursor.y] for at in (0, 25, 50)]
+                screen.reset()
+                pyte.Stream(screen).feed("".join(f"{line}\r\n" for line in lines if line))
+                console.width = 25
+            yield Chunk(f"{word} ")
+
+    display.Display(console).show(chunks(), lambda: "status")
+    flush()
+    assert "".join("".join(screen_lines(screen)).split()) == "".join(words)

@@ -108,7 +108,12 @@ def test_a_batch_comes_in_order_with_its_own_settings(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("{oops", "not valid JSON"), ('"a"', '"prompt"'), ("[", "JSON Lines"), ('{"prompt": "a", "top_k": "x"}', "top_k")],
+    [
+        ("{oops", "not valid JSON"),
+        ("7", '"prompt"'),
+        ("[", "not valid JSON"),
+        ('{"prompt": "a", "top_k": "x"}', "top_k"),
+    ],
 )
 def test_a_bad_batch_line_is_named_before_any_work(line, cause):
     refusal = command("generate", "--batch", "-", stdin=b'{"prompt": "a"}\n\n' + line.encode()).refusal()

@@ -56,3 +56,12 @@ def test_a_model_that_will_not_fit_is_explained(monkeypatch, backend):
     monkeypatch.setattr(machine, "available_memory", lambda: 1000)
     with pytest.raises(RushlightError, match=r"this model needs .* GB of memory, but .* GB is available"):
         tiny_llama(backend=backend)
+
+
+def test_macos_refuses_only_what_is_more_than_all_of_its_memory(monkeypatch, caplog):
+    monkeypatch.setattr(machine, "COMPRESSES_MEMORY", True)
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
+    machine.require_memory(1 << 30, "this model")
+    assert "compress or swap" in caplog.text
+    with pytest.raises(RushlightError, match="is available"):
+        machine.require_memory(1 << 50, "this model")

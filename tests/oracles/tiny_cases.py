@@ -190,6 +190,7 @@ CASES = {
 }
 
 # Each is applied to the case named before the "+".
+TRAINED = list(range(46, 4, -3))
 ADAPTERS = {
     "llama+all": {"target_modules": "all-linear"},
     "llama+patterns": {
@@ -200,6 +201,11 @@ ADAPTERS = {
         "modules_to_save": ["norm"],
     },
     "qwen2+tables": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
+    "llama+tokens": {
+        "target_modules": ["v_proj"],
+        "trainable_token_indices": {"embed_tokens": TRAINED, "lm_head": [3]},
+    },
+    "qwen2+tokens": {"target_modules": ["v_proj"], "trainable_token_indices": TRAINED},
     "gpt2+fused": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
     "glm+fused": {"target_modules": ["k_proj", "gate_up_proj"]},
     "qwen35+all": {"target_modules": r".*language_model.*(_proj|in_proj_.*)"},

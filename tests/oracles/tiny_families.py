@@ -182,7 +182,7 @@ def record_model(name, folder):
 def record_adapter(name, folder):
     base = name.partition("+")[0]
     model = peft.get_peft_model(build(base), peft.LoraConfig(r=4, lora_alpha=6, **ADAPTERS[name])).eval()
-    trained = [(key, value) for key, value in model.named_parameters() if "lora_" in key or "modules_to_save" in key]
+    trained = [(key, value) for key, value in model.named_parameters() if re.search("lora_|_to_save|tokens_delta", key)]
     randomize(trained, torch.Generator().manual_seed(0))
     np.save(folder / "expected.npy", answers(model))
     model.half().save_pretrained(folder, save_embedding_layers=False)

@@ -166,7 +166,7 @@ def test_a_long_argument_is_streamed_as_it_comes():
 
 def matcher_for(syntax, markers, **wanted):
     tokenizer = tokenizer_for(markers)
-    words = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer, tokenizer.size, True)))
+    words = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer, tokenizer.size, None)))
     matcher = llguidance.LLMatcher(words, reply_grammar(syntax, Wanted(SPECS, **wanted), tokenizer), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
 

@@ -103,3 +103,9 @@ def test_text_is_given_as_soon_as_it_is_certain():
 )
 def test_arguments_are_read_without_running_them(arguments, expected):
     assert call_arguments(ToolCall("f", arguments)) == expected
+
+
+def test_an_end_token_that_is_another_family_s_marker_is_no_text():
+    tokenizer = load_tokenizer(bytes_only(("<s>", "</s>", "<|end|>")))
+    ids = tokenizer.encode("Yes<|end|>", controls=True)
+    assert read_reply(TaggedReader(tokenizer, [], HERMES), ids)[0] == Message("assistant", "Yes")

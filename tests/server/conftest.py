@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from rushlight.server.guards import Rules
+from rushlight.server.offers import Offer
 from rushlight.server.running import Server, listen
 from rushlight.server.service import Service
 from tests.conftest import STARTER
@@ -37,8 +38,9 @@ class Running:
 
 
 @contextmanager
-def serving(models, *, api_key=None, origins=(), most_requests=64, request_tokens=4096):
-    server = Server(Service(models, request_tokens), Rules(True, api_key, origins, most_requests))
+def serving(models, *, api_key=None, origins=(), most_requests=64, request_tokens=4096, hosts=(), more=(), **options):
+    offers = [*(Offer.of(model, role) for role, model in models.items()), *more]
+    server = Server(Service(offers, request_tokens, **options), Rules(True, api_key, origins, most_requests, hosts))
     with listen("127.0.0.1", 0) as listener:
         running = Running(server, listener.getsockname()[1], models["chat"])
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -61,6 +63,18 @@ def real():
 @pytest.fixture(scope="module")
 def tiny():
     with serving({"chat": shared_model()}) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def strict():
+    with serving({"chat": shared_model()}, strict=True) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    with serving({"chat": shared_model()}, api_key="secret", hosts=["host.docker.internal"]) as running:
         yield running
 
 

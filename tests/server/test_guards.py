@@ -88,7 +88,7 @@ def test_a_model_name_is_never_opened(tiny, tmp_path):
         ("/v1/completions", b"[" * 100_000, 400),
         ("/v1/completions", b"[]", 400),
         ("/v1/completions", {"prompt": "\ud800"}, 400),
-        ("/v1/completions", {"prompt": "a", "\ud800": 1}, 400),
+        ("/v1/completions", {"prompt": "a", "logit_bias": {"\ud800": 1}}, 400),
         ("/v1/completions", {"prompt": [10**30]}, 400),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400),
         ("/v1/completions", {"prompt": ["a"] * 33, "n": 2}, 400),
@@ -216,7 +216,7 @@ def test_each_model_takes_its_role(monkeypatch, model, flags, roles):
     monkeypatch.delenv("RUSHLIGHT_MODEL", raising=False)
     with mock.patch.object(running_module, "Server") as server:
         assert command("serve", "--port", 0, *flags, model=model).status == 0
-    assert list(server.call_args.args[0].models) == roles
+    assert [offer.role for offer in server.call_args.args[0].offers] == roles
 
 
 def test_a_port_in_use(tiny):

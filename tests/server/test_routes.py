@@ -60,8 +60,8 @@ def test_a_stream_ends_with_its_usage(tiny):
 
 @pytest.mark.parametrize("ask", [chat, streamed])
 def test_several_choices_with_seeds_and_logprobs(tiny, ask):
-    answer = ask(tiny, n=3, seed=-1, temperature=1.5, max_tokens=6, logprobs=True, top_logprobs=2)
-    for choice, seed in zip(answer.choices, [2**64 - 1, 0, 1], strict=True):
+    answer = ask(tiny, n=3, seed=-2, temperature=1.5, max_tokens=6, logprobs=True, top_logprobs=2)
+    for choice, seed in zip(answer.choices, [2**64 - 2, 2**64 - 1, 0], strict=True):
         solo = tiny.model.chat(HELLO, seed=seed, temp=1.5, max_tokens=6, logprobs=2)
         assert choice.message.content == solo.text
         for given, own in zip(choice.logprobs.content, solo.logprobs, strict=True):
@@ -87,7 +87,9 @@ def test_structured_output(tiny):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_required_call_fits_its_schema(start, ask, choice):
     running = start(rushlight.load(TINY, threads=1, context=2048))
-    answer = ask(running, tools=[WEATHER], tool_choice=choice, max_tokens=900, seed=1).choices[0]
+    answer = ask(
+        running, tools=[WEATHER], tool_choice=choice, parallel_tool_calls=False, max_tokens=900, seed=1
+    ).choices[0]
     (call,) = answer.message.tool_calls
     assert (answer.finish_reason, call.function.name, answer.message.content or "") == ("tool_calls", "weather", "")
     assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
@@ -173,7 +175,6 @@ def test_rerank_tokenize_and_models(real):
         ({"audio": {"voice": "ash"}}, "audio"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"store": True}, "store"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"n": 65}, "n"),
@@ -182,17 +183,16 @@ def test_rerank_tokenize_and_models(real):
         ({"max_completion_tokens": 2}, "max_completion_tokens"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools"),
-        ({"tools": [{"type": "function", "function": {"name": "x", "strict": True}}]}, "strict"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "json_schema"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}, "URL"),
         ({"messages": [{"role": "user", "content": "word " * 900}]}, "context"),
         ({"template": "a.jinja"}, "template"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_what_cannot_be_honoured_is_refused_by_name(tiny, options, named, stream):
+def test_what_cannot_be_honoured_is_refused_by_name(strict, options, named, stream):
     with pytest.raises(openai.BadRequestError) as caught:
-        chat(tiny, extra_body=options, stream=stream)
+        chat(strict, extra_body=options, stream=stream)
     assert named in caught.value.body["message"] and caught.value.type == "invalid_request_error"

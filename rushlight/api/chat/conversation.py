@@ -17,7 +17,7 @@ from rushlight.api.generation.settings import Settings, checked
 from rushlight.api.generation.stream import Stream
 from rushlight.api.messages import parse_messages
 from rushlight.api.model import Model
-from rushlight.errors import RushlightError, log
+from rushlight.errors import ContextOverflowError, RushlightError, log
 from rushlight.prompts.messages import Message, ToolCall
 
 REFILL = 0.75  # the share of the room in use after old turns go, so that not every later turn is prefilled afresh
@@ -55,7 +55,7 @@ class Conversation:
         """Change settings for the turns to come. None restores a default."""
         if "images" in settings:
             raise RushlightError("pictures go with a message: pass them to send or stream")
-        changed = checked({**self.settings, **settings})
+        changed = checked({**self.settings, **({"temp": None} if "temperature" in settings else {}), **settings})
         chains.rules(self.model.runtime, changed)  # refuses a bad token or grammar now, not at the next turn
         self.settings = changed
 
@@ -176,7 +176,10 @@ class Conversation:
         """Where the prompt must start so that a reply has room. The latest turn always stays."""
 
         def length(start: int) -> int:
-            return len(encode_prompt(self.model.runtime, self._prompt(messages[start:]), settings))
+            try:
+                return len(encode_prompt(self.model.runtime, self._prompt(messages[start:]), settings))
+            except ContextOverflowError:
+                return self.model.context + 1
 
         context = self.model.context
         room = min(

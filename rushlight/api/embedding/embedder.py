@@ -3,19 +3,21 @@
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pydantic import ConfigDict, Field, StrictInt, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from rushlight.api.generation.prompt import check_text
+from rushlight.api.records import Cuts
 from rushlight.api.runtime import Runtime
 from rushlight.api.validation import parse_json, validate
 from rushlight.core.engine.prefix_cache import shared_length
 from rushlight.core.models.families import DENSE_LAYERS
+from rushlight.core.models.spec import ModelSpec
 from rushlight.core.tasks.embedding import Dense, Normalization, Pooling, Text, normalized
-from rushlight.core.tensors.checkpoint import PoolingType
+from rushlight.core.tensors.checkpoint import Checkpoint, PoolingType
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Floats
 from rushlight.errors import RushlightError, log
@@ -45,24 +47,6 @@ class Embedding:
     vector: Floats  # [dimensions], or [tokens, dimensions] where the pooling is "none"
     tokens: int  # that were read, the special ones included
     cut_tokens: int
-
-
-@dataclass
-class Cuts:
-    """Counts the inputs that were truncated, so that one notice can tell of them all."""
-
-    inputs: int = 0
-    cut: int = 0
-    first: str = ""
-
-    def note(self, cut_tokens: int, place: str) -> None:
-        self.inputs += 1
-        if cut_tokens:
-            self.cut, self.first = self.cut + 1, self.first or place
-
-    def report(self) -> None:
-        if self.cut:
-            log.warning("truncated %d of %d inputs to fit the limit, first at %s", self.cut, self.inputs, self.first)
 
 
 class Framed(NamedTuple):
@@ -103,6 +87,15 @@ class Embedder:
             vector = normalized(pooled[..., : self.dimensions], self.normalization)
             yield Embedding(vector, len(framed.text.ids), framed.cut_tokens)
 
+    @property
+    def room(self) -> int:
+        """For a text's own tokens."""
+        return self.limit - len(self.runtime.tokenizer.prefix_ids) - len(self.runtime.tokenizer.suffix_ids)
+
+    def count(self, text: str) -> int:
+        """The tokens of a text and the prefix."""
+        return len(self._encode(self.prefix + text))
+
     def _encode(self, text: str) -> list[int]:
         return self.runtime.tokenizer.encode(check_text(text.lower() if self.lowercase else text))
 
@@ -137,9 +130,12 @@ class Embedder:
 
 def pool_each(runtime: Runtime, inputs: Iterator[Framed], pooling: Pooling) -> Iterator[tuple[Framed, Floats]]:
     """Each input with its pooled state. The model is free for others between two passes."""
+
+    def pooled(batch: Sequence[Framed]) -> Sequence[Floats]:
+        return runtime.engine.exclusive(lambda _: runtime.pooler([framed.text for framed in batch], pooling))
+
     for batch in in_batches(inputs, runtime.pooler.fits, lambda framed: len(framed.text.ids)):
-        with runtime.engine.exclusive():
-            states = runtime.pooler([framed.text for framed in batch], pooling)
+        states = pooled(batch)
         for framed, state in zip(batch, states, strict=True):
             if not np.isfinite(state).all():
                 raise RushlightError("the model gave a NaN or an infinity for this text; its weights may be damaged")
@@ -191,7 +187,17 @@ def too_long(what: str, length: int, limit: int) -> RushlightError:
     return RushlightError(f"{what} has {length} tokens, and the limit is {limit}; --truncate (truncate=True) cuts it")
 
 
-def model_header(runtime: Runtime) -> Fields:
+class Opened(Protocol):
+    """A model of which only the header need have been read."""
+
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+def model_header(runtime: Opened) -> Fields:
     return Fields(runtime.checkpoint.metadata, "the model's header")
 
 
@@ -203,15 +209,21 @@ def token_limit(runtime: Runtime, wanted: int | None) -> int:
     )
 
 
-def stated_pooling(runtime: Runtime) -> int:
+def stated_pooling(runtime: Opened) -> int:
     header = model_header(runtime)
     return header.integer(f"{header.text('general.architecture')}.pooling_type", 0, least=0)
 
 
-def is_reranker(runtime: Runtime) -> bool:
+def is_reranker(runtime: Opened) -> bool:
     """Nothing but its name tells the folder of a Qwen3-Reranker from that of a chat model."""
     named = runtime.spec.kind == "decoder" and "rerank" in model_header(runtime).text("general.name", "").lower()
     return named or "cls.output.weight" in runtime.checkpoint.tensors or stated_pooling(runtime) == PoolingType.RANK
+
+
+def natural_role(model: Opened) -> Literal["chat", "embedding", "rerank"]:
+    if is_reranker(model):
+        return "rerank"
+    return "chat" if model.spec.predicts and not stated_pooling(model) else "embedding"
 
 
 def _dense_layers(runtime: Runtime) -> list[Dense]:
@@ -231,13 +243,18 @@ def _own_pooling(runtime: Runtime) -> Pooling:
     return POOLINGS.get(stated_pooling(runtime), "mean" if runtime.spec.kind == "encoder" else "last")
 
 
+def own_prompts(header: Fields) -> dict[str, str]:
+    stored = parse_json(header.text("rushlight.embedding.prompts", "{}"), "the model's list of prompts")
+    prompts: dict[str, str] = validate(dict[str, str], stored, "the model's prompts")
+    return prompts
+
+
 def _prefix(header: Fields, given: Mapping[str, Any]) -> str:
     if "prefix" in given:
         if "prompt_name" in given:
             raise RushlightError("prefix and prompt_name cannot be used together")
         return str(given["prefix"])
-    stored = parse_json(header.text("rushlight.embedding.prompts", "{}"), "the model's list of prompts")
-    prompts: dict[str, str] = validate(dict[str, str], stored, "the model's prompts")
+    prompts = own_prompts(header)
     name = given.get("prompt_name", header.text("rushlight.embedding.default_prompt", ""))
     if name and name not in prompts:
         known = f"it has {', '.join(map(repr, prompts))}" if prompts else "its files name none, so give a prefix"

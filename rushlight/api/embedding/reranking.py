@@ -12,7 +12,6 @@ from pydantic import PositiveInt, StrictStr
 
 from rushlight.api.embedding.embedder import (
     POOLINGS,
-    Cuts,
     Framed,
     is_reranker,
     model_header,
@@ -22,6 +21,7 @@ from rushlight.api.embedding.embedder import (
     too_long,
 )
 from rushlight.api.generation.prompt import check_text
+from rushlight.api.records import Cuts
 from rushlight.api.runtime import Runtime
 from rushlight.api.validation import validate
 from rushlight.core.models.header import Header

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rushlight.api.generation.settings import CONSTRAINTS, holds_calls
@@ -19,7 +20,7 @@ def rules(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: Sequence[in
     biases = {_token(runtime, name): bias for name, bias in settings.get("logit_bias", {}).items()}
     biases |= dict.fromkeys(range(tokenizer.size, runtime.spec.vocab_size), -math.inf)  # padding, which has no text
     if settings.get("ignore_eos"):
-        biases |= dict.fromkeys(tokenizer.end_ids, -math.inf)
+        biases |= dict.fromkeys((token for token in tokenizer.end_ids if token < runtime.spec.vocab_size), -math.inf)
     stages: list[Stage] = [LogitBias(biases)] if biases else []
     if holds_calls(settings):
         from rushlight.api.generation.constraints import call_constraint
@@ -28,13 +29,13 @@ def rules(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: Sequence[in
     elif kinds := [kind for kind in CONSTRAINTS if kind in settings]:
         if len(rivals := kinds + [name for name in ("ignore_eos", "thinking") if settings.get(name)]) > 1:
             raise RushlightError(f"{rivals[0]} and {rivals[1]} cannot be used together")
-        from rushlight.api.generation.constraints import Constraint, grammar_vocabulary
+        from rushlight.api.generation.constraints import constraint
 
-        stages.append(Constraint(grammar_vocabulary(runtime), kinds[0], settings[kinds[0]]))
+        stages.append(constraint(runtime, kinds[0], settings[kinds[0]]))
     return stages
 
 
-def sampler(settings: Mapping[str, Any], seed: int) -> list[Stage]:
+def sampler(settings: Mapping[str, Any], seed: int, prompt_length: int = 0) -> list[Stage]:
     """The stages that choose among what the rules allow. One that would change nothing is left out."""
     if "sampler" in settings:
         return [*settings["sampler"], *settings.get("stages", ())]
@@ -45,8 +46,10 @@ def sampler(settings: Mapping[str, Any], seed: int) -> list[Stage]:
         settings.get("frequency_penalty", 0.0),
         settings.get("repeat_last_n", -1),
     )
-    if penalties != Penalties(last_n=penalties.last_n):
-        stages.append(penalties)
+    both = [penalties]
+    if not settings.get("penalize_prompt", True):  # OpenAI's two count only the reply
+        both = [replace(penalties, presence=0.0, frequency=0.0), replace(penalties, repeat=1.0, start=prompt_length)]
+    stages += [each for each in both if each != Penalties(last_n=each.last_n, start=each.start)]
     greedy, own = settings["temp"] < COLDEST, settings.get("stages", ())
     if not greedy and settings["temp"] != 1:
         stages.append(Temperature(settings["temp"]))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,10 @@ import numpy as np
 from rushlight.api.runtime import Runtime
 from rushlight.core.sampling import Candidates
 from rushlight.errors import RushlightError, log
-from rushlight.prompts.call_grammar import JSON_BLANKS, Wanted, reply_grammar
+from rushlight.grammars.gbnf import is_gbnf, parse_gbnf
+from rushlight.grammars.json_schema import followable
+from rushlight.grammars.lexemes import as_lark, named_tokens
+from rushlight.prompts.call_grammar import ONE_BLANK, Wanted, reply_grammar
 from rushlight.prompts.reader import open_thinking
 from rushlight.prompts.syntaxes import BARE_JSON
 from rushlight.prompts.tools import function_specs
@@ -20,6 +24,16 @@ from rushlight.tokenizers.protocol import Tokenizer
 
 LONGEST_SOURCE = 1_000_000  # characters
 LONGEST_PIECE = 32  # bytes
+# llguidance's own limits suit a server that would rather drop a reply half-way than spend 3 ms on a token.
+LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=1 << 18, step_max_items=1 << 26, step_lexer_fuel=1 << 26, verbose_errors=False
+)
+REWORDED = {
+    r"Resource '(.*?)' is not present.*": r"\1 is outside the schema, and nothing is fetched",
+    "NoExtensionBias": "no text can match it",
+    r"Unimplemented keys: \[(.*?)\]": r"no grammar can enforce \1",
+    r"Enable 'coerce_one_of'.*": "Its choices overlap; use anyOf",
+}
 
 
 class _Vocabulary:
@@ -27,17 +41,17 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, markers: bool) -> None:
-        """With `markers`, tags such as <think> are special tokens too, although they have a text."""
+    def __init__(self, tokenizer: Tokenizer, size: int, opaque: frozenset[int] | None) -> None:
+        """The `opaque` tokens are special too, although they have a text. None stands for all tags, such as <think>."""
+        if opaque is None:
+            opaque = frozenset(x for x in range(tokenizer.size) if tokenizer.control_id(tokenizer.piece(x)) == x)
         self.tokenizer = tokenizer
-        self.eos_token_id = min(tokenizer.end_ids)
+        self.eos_token_id, size = min(tokenizer.end_ids), max(size, tokenizer.size)
         self.tokens = [tokenizer.token_bytes(token) if token < tokenizer.size else b"" for token in range(size)]
         self.special_token_ids = [
             token
             for token in range(tokenizer.size)
-            if not self.tokens[token]
-            or token in tokenizer.end_ids
-            or (markers and tokenizer.control_id(tokenizer.piece(token)) == token)
+            if not self.tokens[token] or token in tokenizer.end_ids or token in opaque
         ]
         special = self.special = set(self.special_token_ids)
         self.by_bytes = {data: token for token, data in enumerate(self.tokens) if token not in special}
@@ -64,18 +78,36 @@ class _Vocabulary:
             start += len(piece)
 
 
-_vocabularies: WeakKeyDictionary[Runtime, dict[bool, llguidance.LLTokenizer]] = WeakKeyDictionary()
+_vocabularies: WeakKeyDictionary[Runtime, dict[object, llguidance.LLTokenizer]] = WeakKeyDictionary()
 
 
-def grammar_vocabulary(runtime: Runtime, markers: bool = False) -> llguidance.LLTokenizer:
-    """Made once for each model."""
-    tokenizer = runtime.tokenizer
+def _vocabulary(runtime: Runtime, opaque: frozenset[int] | None) -> llguidance.LLTokenizer:
+    """The last few that a model has needed are kept."""
+    tokenizer, made = runtime.tokenizer, _vocabularies.get(runtime, {})
     if not tokenizer.end_ids:
         raise RushlightError("constrained output needs an end-of-text token, and this model has none")
-    if markers not in (made := _vocabularies.setdefault(runtime, {})):
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, runtime.spec.vocab_size, markers))
-        made[markers] = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_ids))
-    return made[markers]
+    if opaque not in made:
+        own = _Vocabulary(tokenizer, runtime.spec.vocab_size, opaque)
+        new = llguidance.LLTokenizer(llguidance.TokenizerWrapper(own), eos_token=sorted(tokenizer.end_ids))
+        made = _vocabularies[runtime] = dict([*made.items(), (opaque, new)][-3:])
+    return made[opaque]
+
+
+def constraint(runtime: Runtime, kind: str, source: Any) -> "Constraint":
+    """`kind` is the name of a setting."""
+    tokenizer, opaque = runtime.tokenizer, frozenset[int]()
+    with _refusing(kind):
+        if (length := len(source if isinstance(source, str) else json.dumps(source))) > LONGEST_SOURCE:
+            raise ValueError(f"it has {length:,} characters, and the limit is {LONGEST_SOURCE:,}")
+        if kind == "json_schema":
+            text = json.dumps(followable(source))
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": ONE_BLANK})
+        elif kind == "grammar" and is_gbnf(source):
+            parsed = parse_gbnf(source, tokenizer.control_id)
+            grammar, opaque = as_lark(parsed, tokenizer.size, tokenizer.end_ids), named_tokens(parsed, tokenizer.size)
+        else:
+            grammar = llguidance.grammar_from("regex" if kind == "regex" else "lark", source)
+    return Constraint(_vocabulary(runtime, opaque), kind, grammar)
 
 
 def call_constraint(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: Sequence[int]) -> "Constraint":
@@ -96,30 +128,17 @@ def call_constraint(runtime: Runtime, settings: Mapping[str, Any], prompt_ids: S
         opened=open_thinking(runtime.tokenizer, prompt_ids),
         may_think=settings.get("thinking") is not False,
     )
-    try:
+    with _refusing("tools' schemas"):
         grammar = reply_grammar(syntax, wanted, runtime.tokenizer)
-    except (TypeError, ValueError, RecursionError):
-        raise RushlightError("cannot follow the tools' schemas: one of them is malformed") from None
-    return Constraint(grammar_vocabulary(runtime, markers=True), "tools' schemas", grammar)
+    return Constraint(_vocabulary(runtime, None), "tools' schemas", grammar)
 
 
 class Constraint:
     """Keeps the candidates that can continue a match. An end id is among them only when the match is whole."""
 
-    def __init__(self, vocabulary: llguidance.LLTokenizer, kind: Any, source: str | dict[str, Any]) -> None:
+    def __init__(self, vocabulary: llguidance.LLTokenizer, kind: str, grammar: str) -> None:
         self.kind = kind
-        try:
-            text = source if isinstance(source, str) else json.dumps(source)
-            if len(text) > LONGEST_SOURCE:
-                raise ValueError(f"it has {len(text):,} characters, and the limit is {LONGEST_SOURCE:,}")
-            if kind == "json_schema":
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, {"whitespace_pattern": JSON_BLANKS})
-            else:
-                grammar = llguidance.grammar_from(kind if kind in ("regex", "grammar") else "lark", text)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise self._failure(str(error)) from None
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self.matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        self.matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._check()
         for warning in self.matcher.get_grammar_warnings():
             log.warning("%s: %s", kind, warning)
@@ -135,9 +154,23 @@ class Constraint:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise self._failure(self.matcher.get_error().replace("NoExtensionBias", "no text can match it"))
+            raise _failure(self.kind, self.matcher.get_error())
 
-    def _failure(self, reason: str) -> RushlightError:
-        """llguidance goes on to quote the source, with a caret under the fault."""
-        lines = [line for line in reason.splitlines() if not re.match(r"\s*(\d+ \||\||\^|<non-verbose/>|$)", line)]
-        return RushlightError(f"cannot follow the {self.kind}: {' '.join(' '.join(lines).split())[:300]}")
+
+@contextmanager
+def _refusing(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise _failure(kind, str(error)) from None
+    except (TypeError, AttributeError, RecursionError):
+        raise _failure(kind, "it is malformed, or nests too deeply") from None
+
+
+def _failure(kind: str, reason: str) -> RushlightError:
+    """llguidance goes on to quote the source, with a caret under the fault."""
+    lines = [line for line in reason.splitlines() if not re.match(r"\s*(\d+ \||\||\^|<non-verbose/>|$)", line)]
+    words = " ".join(" ".join(lines).split())
+    for theirs, ours in REWORDED.items():
+        words = re.sub(theirs, ours, words)
+    return RushlightError(f"cannot follow the {kind}: {words[:300]}")

@@ -15,13 +15,15 @@ from rushlight.api.runtime import Runtime
 from rushlight.core.engine.job import NO_ID
 from rushlight.core.layers.inputs import Picture
 from rushlight.core.tensors.tensor import Floats
-from rushlight.errors import RushlightError, log
+from rushlight.errors import ContextOverflowError, RushlightError, log
 from rushlight.images import Image, read_image
 from rushlight.prompts.messages import Message, results_in_order
 from rushlight.prompts.text import VIEW, Pictures, TextTemplate
 from rushlight.tokenizers.protocol import Tokenizer
 
 LONGEST_TEXT = 4_000_000  # characters
+STRETCH = 1 << 15  # characters
+CUT_TOKENS = 8  # more than a cut in a text can add
 
 Part = str | int | Sequence[int] | NDArray[Any]
 Run = list[int] | Floats | Picture
@@ -55,18 +57,36 @@ def encode_prompt(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any])
         if settings.get("raw") or settings.get("controls"):
             raise RushlightError("raw and controls are for a raw prompt, not for one in the chat template")
         messages = parse_messages(parts)
-        if images := settings.get("images"):
-            messages = _with_images(messages, images)
+        messages = with_images(messages, settings.get("images", ()))
+        _refuse_far_too_long(runtime, [each.content for each in messages if each.role != "assistant"], settings)
         return Encoded(render(runtime, messages, settings), messages, continuing=bool(_start(messages, settings)))
     if wants_chat:
         raise RushlightError("a raw prompt has no place for a system message or tools")
+    _refuse_far_too_long(runtime, [part for part in parts if isinstance(part, str)], settings)
     if images := settings.get("images"):
         parts = ["", *images, *parts]  # the empty text brings BOS
     return Encoded(_encode_parts(runtime, parts, settings.get("controls", False)))
 
 
-def _with_images(messages: list[Message], images: Sequence[Image]) -> list[Message]:
+def _refuse_far_too_long(runtime: Runtime, texts: Sequence[str], settings: Mapping[str, Any]) -> None:
+    """By counting a stretch at a time, until it is clear. Tokenizing millions of characters at once takes gigabytes."""
+    if (
+        sum(map(len, texts)) < max(STRETCH, 2 * runtime.context)
+        or settings.get("truncate")
+        or "max_prompt_tokens" in settings
+    ):
+        return
+    text, tokens = check_text("".join(texts)), -CUT_TOKENS * len(texts)
+    for start in range(0, len(text), STRETCH):
+        tokens += len(runtime.tokenizer.encode(text[start : start + STRETCH], controls=True)) - CUT_TOKENS
+        if tokens > 1.25 * runtime.context and start + STRETCH < len(text):
+            raise ContextOverflowError(f"more than {tokens}", runtime.context)
+
+
+def with_images(messages: list[Message], images: Sequence[Image]) -> list[Message]:
     """They go before the text of the user's last message."""
+    if not images:
+        return messages
     if (index := max((i for i, message in enumerate(messages) if message.role == "user"), default=None)) is None:
         raise RushlightError("there is no message of the user's for the pictures to go with")
     last = messages[index]
@@ -85,6 +105,8 @@ def render(runtime: Runtime, messages: Sequence[Message], settings: Mapping[str,
         if messages and messages[0].role == "system":
             raise RushlightError("a system message is given twice: as a setting and as the first message")
         messages = [Message("system", settings["system"]), *messages]
+    elif "system" in runtime.defaults and not any(message.role == "system" for message in messages[:1]):
+        messages = [Message("system", runtime.defaults["system"]), *messages]
     check_text("".join(message.content + message.thinking for message in messages))
     variables, effort = dict(settings.get("template_args", {})), settings.get("reasoning_effort")
     thinking = settings.get("thinking", variables.get("enable_thinking", None if effort is None else effort != "none"))

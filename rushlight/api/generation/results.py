@@ -1,8 +1,10 @@
 """What a generation gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from rushlight.api.validation import validate
+from rushlight.errors import RushlightError
 from rushlight.prompts.messages import Message
 from rushlight.prompts.protocol import CallDelta
 
@@ -65,6 +67,17 @@ class Completion:
     stop_string: str | None = None  # the one that ended the reply
     logprobs: list[Logprob] | None = None  # of each output id
     prompt_logprobs: list[Logprob] | None = None  # of each prompt id but the first
+    schema: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    steps: tuple[Message, ...] = ()  # with `run_tools`, the calls and results that came before `message`
+
+    @property
+    def parsed(self) -> Any:
+        """The reply to a `json_schema`: an instance if that was a class, or else plain data. Otherwise None."""
+        if self.schema is None or self.finish_reason == "tool_calls":
+            return None
+        if self.finish_reason != "stop":
+            raise RushlightError(f"the reply is not whole, as it ended by {self.finish_reason!r}")
+        return validate(getattr(self.schema, "kind", Any), self.text, "the reply", is_json=True)
 
     @property
     def text(self) -> str:

@@ -1,14 +1,18 @@
 """The settings of one generation: their names, their ranges, and the defaults that a model brings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from rushlight.api.generation.from_python import as_schema, as_tool
 from rushlight.api.validation import validate
 from rushlight.errors import RushlightError
 from rushlight.images import read_image
+
+if TYPE_CHECKING:
+    from rushlight.api.runtime import Runtime
 
 MOST_LOGPROBS = 100
 MOST_STOPS = 64
@@ -42,7 +46,7 @@ def _bias(value: float) -> float:
 
 def _unwrapped(tools: object) -> object:
     """A tool is an object, and a file may hold just one."""
-    return [tools] if isinstance(tools, Mapping) else tools
+    return [tools] if isinstance(tools, Mapping) or callable(tools) else tools
 
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -56,6 +60,7 @@ class Settings(TypedDict, total=False):
 
     max_tokens: Annotated[int, Field(ge=-1)] | None
     temp: Annotated[float, Field(ge=0, le=1e6)] | None
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None
     top_k: Annotated[int, Field(ge=0)] | None
     top_p: Share | None
     min_p: Share | None
@@ -63,16 +68,17 @@ class Settings(TypedDict, total=False):
     repeat_last_n: Annotated[int, Field(ge=-1)] | None
     presence_penalty: Penalty | None
     frequency_penalty: Penalty | None
+    penalize_prompt: bool | None
     logit_bias: Mapping[Any, Annotated[float, AfterValidator(_bias)]] | None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None
     stop: Annotated[Sequence[StopText], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] | None
     ignore_eos: bool | None
-    json_schema: dict[str, Any] | None
+    json_schema: Annotated[Any, AfterValidator(lambda value: value if value is None else as_schema(value))]
     regex: str | None
     grammar: str | None
     images: Annotated[Sequence[Any], BeforeValidator(_pictures)] | None
     system: str | None
-    tools: Annotated[list[dict[str, Any]], BeforeValidator(_unwrapped)] | None
+    tools: Annotated[list[Annotated[Any, AfterValidator(as_tool)]], BeforeValidator(_unwrapped)] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
     thinking: bool | None
@@ -91,11 +97,16 @@ class Settings(TypedDict, total=False):
 
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are set, each converted to its type and within its range."""
-    return {name: value for name, value in validate(Settings, settings).items() if value is not None}
+    given = {name: value for name, value in validate(Settings, settings).items() if value is not None}
+    if "temperature" in given and given.setdefault("temp", given["temperature"]) != given.pop("temperature"):
+        raise RushlightError("temp and temperature are one setting, and are given different values")
+    return given
 
 
-def with_defaults(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    given = checked(settings)
+def with_defaults(settings: Mapping[str, Any], runtime: "Runtime") -> dict[str, Any]:
+    """A system message that came with the model's name waits until it is known that the chat has none."""
+    named = {name: value for name, value in runtime.defaults.items() if name != "system"}
+    given, metadata = named | checked(settings), runtime.checkpoint.metadata
     own = {name: metadata.get(f"general.sampling.{key}") for name, key in GGUF_NAMES.items()}
     if given.get("temp") == 0 and metadata.get("rushlight.sampling.family_penalty"):
         del own["repeat_penalty"]  # advice that goes with a family's temperature, not a part of this model

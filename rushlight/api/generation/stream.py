@@ -30,17 +30,17 @@ class Stream:
 
     def __init__(self, runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any], paced: bool = False) -> None:
         self._engine, self._tokenizer, self._truncated = runtime.engine, runtime.tokenizer, prompt.truncated
-        self._context = runtime.context
+        self._context, self._schema = runtime.context, settings.get("json_schema")
         seed = settings.get("seed", -1)
         self.seed: int = secrets.randbits(32) if seed == -1 else seed
-        self._rules = chains.rules(runtime, settings, first if isinstance(first := prompt.parts[-1], list) else ())
+        self._rules = chains.rules(runtime, settings, flattened(prompt.parts[-1:]))
         stops, limit = settings.get("stop", ()), settings.get("max_tokens", -1)
         self._controls: dict[int, str] = {
             token: stop for stop in stops if (token := self._tokenizer.control_id(stop)) is not None
         }
         job = self._job = Job(
             prompt.parts,
-            chain=[*self._rules, *chains.sampler(settings, self.seed)],
+            chain=[*self._rules, *chains.sampler(settings, self.seed, len(prompt))],
             max_tokens=None if limit < 0 else limit,
             stop_ids={*self._tokenizer.end_ids, *self._controls},
             top_logprobs=settings.get("logprobs"),
@@ -155,6 +155,7 @@ class Stream:
             stop_string=self._transcript.stops.found or control,
             logprobs=None if job.top_logprobs is None else logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            schema=self._schema,
         )
 
     def _reader(self, runtime: Runtime, prompt: Encoded, settings: Mapping[str, Any]) -> Reader:
@@ -182,7 +183,7 @@ class Stream:
 
 
 def start_stream(runtime: Runtime, prompt: Prompt, settings: Mapping[str, Any], paced: bool = False) -> Stream:
-    full = with_defaults(settings, runtime.checkpoint.metadata)
+    full = with_defaults(settings, runtime)
     return Stream(runtime, fit(runtime, encode_prompt(runtime, prompt, full), full), full, paced)
 
 

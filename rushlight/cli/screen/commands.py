@@ -2,8 +2,10 @@
 
 import gc
 import json
+import re
 import shutil
 import textwrap
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,15 @@ from typing import Any
 from rushlight.api.chat.saved_chats import read_chat, recent_chats
 from rushlight.api.generation.settings import Settings, with_defaults
 from rushlight.cli import output
-from rushlight.cli.inputs import read_input, read_json
-from rushlight.cli.screen.paths import dropped_pictures, typed_path
+from rushlight.cli.inputs import fenced, read_input, read_json
+from rushlight.cli.screen.paths import dropped_pictures, matching_files, typed_path
 from rushlight.cli.screen.session import Command, Session
+from rushlight.cli.screen.transcript import as_markdown, is_our_markdown, write_markdown
 from rushlight.errors import RushlightError
+from rushlight.names import known_names
 
 KEYS = {
+    '"""': "begin and end a message of several lines",
     "Alt-Enter": 'new line (or end a line with " \\")',
     "Up, Ctrl-R": "earlier lines, and search in them",
     "Tab": "complete a command, setting or path",
@@ -24,8 +29,9 @@ KEYS = {
     "Ctrl-C": "stop the reply",
     "Ctrl-D": "leave",
 }
-NOT_SETTABLE = ("system", "images", "logprobs", "prompt_logprobs", "stages", "sampler")
+NOT_SETTABLE = ("system", "images", "temperature", "logprobs", "prompt_logprobs", "stages", "sampler")
 SETTABLE = [name for name in Settings.__annotations__ if name not in NOT_SETTABLE]
+OTHER_SPELLINGS = {"temperature": "temp", "think": "thinking", "nothink": "thinking", "num_predict": "max_tokens"}
 FROM_FILE = {"json_schema": read_json, "tools": read_json, "grammar": read_input}
 
 
@@ -55,16 +61,21 @@ def system(session: Session, argument: str) -> None:
 def set_option(session: Session, argument: str) -> None:
     """[NAME VALUE]: show or change a setting; "default" restores it"""
     chat = session.chat
-    spelled, _, text = argument.partition(" ")
+    spelled, _, text = re.sub(r"^parameter\b\s*", "", argument, flags=re.IGNORECASE).partition(" ")
     name = spelled.lower().removeprefix("--").replace("-", "_")
-    name = {"temperature": "temp", "think": "thinking"}.get(name, name)
+    name, text = OTHER_SPELLINGS.get(name, name), text or {"think": "on", "nothink": "off"}.get(name, "")
+    if name == "system":
+        system(session, text.strip())
+        return
+    if name in ("num_ctx", "context"):
+        raise RushlightError("the context is settled when the model loads: start again with --context")
     if name and name not in SETTABLE:
         raise RushlightError(f"there is no setting {spelled!r}{_suggestion(name, SETTABLE)}")
     if text := text.strip():
         change: Any = {name: None if text == "default" else _value(session, name, text)}
         chat.set(**change)
         session.changed()
-    current = with_defaults(chat.settings, chat.model.checkpoint.metadata)
+    current = with_defaults(chat.settings, chat.model.runtime)
     names = [name] if name else [each for each in SETTABLE if each in current]
     _table({each: _shown(current[each]) if each in current else "(not set)" for each in names})
 
@@ -102,14 +113,21 @@ def edit(session: Session, argument: str) -> None:
 
 
 def read(session: Session, argument: str) -> None:
-    """FILE: put a file's text before your next message"""
+    """FILE...: put files' text before your next message; * and ** match many"""
     if not argument:
         raise RushlightError("/read needs the name of a file")
-    text, model = read_input(typed_path(argument).absolute(), session.encoding), session.chat.model
-    if (count := len(model.tokenize(text, special=False))) >= model.context:
+    model, paths = session.chat.model, matching_files(argument)
+    texts = [fenced(str(path), read_input(path.absolute(), session.encoding)) for path in paths]
+    if (count := len(model.tokenize("\n\n".join(texts), special=False))) >= model.context:
         raise RushlightError(f"{argument} has {count} tokens, but the context holds {model.context}")
-    session.attachments.append(text)
-    output.notice(f"{count} tokens will go with your next message. Enter sends them alone.")
+    session.attachments += texts
+    files = f" from {len(paths)} files" if paths[1:] else ""
+    output.notice(f"{count} tokens{files} will go with your next message. Enter sends them alone.")
+
+
+def history(session: Session, argument: str) -> None:
+    """: the chat so far"""
+    output.write(as_markdown(session.chat, pictures=False) if session.chat.messages else "")
 
 
 def image(session: Session, argument: str) -> None:
@@ -121,13 +139,17 @@ def image(session: Session, argument: str) -> None:
 
 
 def save(session: Session, argument: str) -> None:
-    """FILE: save a copy of the chat"""
+    """FILE: save a copy of the chat; as Markdown if FILE ends in .md"""
     if not argument:
         raise RushlightError("/save needs the name of a file")
     path = typed_path(argument)
-    if path.exists() and not _is_saved_chat(path):
+    as_text = path.suffix.lower() in (".md", ".markdown")
+    if path.exists() and not (_is_saved_chat(path) or (as_text and is_our_markdown(path))):
         raise RushlightError(f"{path} exists and is not a saved chat, so it was left alone")
-    session.chat.save(path, cache=session.keeper.enabled)
+    if as_text and not _is_saved_chat(path):
+        write_markdown(session.chat, path)
+    else:
+        session.chat.save(path, cache=session.keeper.enabled)
     output.notice(f"Saved to {path}.")
 
 
@@ -159,6 +181,8 @@ def switch_model(session: Session, argument: str) -> None:
         gc.collect()  # the old model's weights are held in cycles
         session.changed()
     output.notice(f"{session.chat.model.name} · context {session.chat.model.context}")
+    if not argument and session.interactive and (names := known_names()):
+        output.notice(f"On this machine: {', '.join(names)}")
 
 
 def stats(session: Session, argument: str) -> None:
@@ -190,6 +214,7 @@ COMMANDS: dict[str, Command] = {
     "/retry": retry,
     "/undo": undo,
     "/edit": edit,
+    "/history": history,
     "/read": read,
     "/image": image,
     "/save": save,
@@ -198,15 +223,10 @@ COMMANDS: dict[str, Command] = {
     "/stats": stats,
     "/exit": leave,
 }
-SYNONYMS = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
-ARGUMENTS = {
-    "/set": SETTABLE,
-    "/read": None,
-    "/image": None,
-    "/save": None,
-    "/load": None,
-    "/model": None,
-}  # None is a path
+SYNONYMS = {"/?": "/help", "/quit": "/exit", "/bye": "/exit", "/q": "/exit"}
+# The words that may follow a command, beside paths.
+ARGUMENTS: dict[str, Callable[[], Sequence[str]]] = dict.fromkeys(("/read", "/image", "/save", "/load"), list)
+ARGUMENTS |= {"/set": lambda: SETTABLE, "/model": known_names}
 
 
 def find_command(name: str) -> Command:
@@ -221,7 +241,8 @@ def _usage(command: Command) -> tuple[str, str]:
 
 
 def _suggestion(word: str, known: list[str]) -> str:
-    return "".join(f"; did you mean {near}?" for near in get_close_matches(word, known, n=1))
+    near = [each for each in known if each.startswith(word)] or get_close_matches(word, known, n=1)
+    return f"; did you mean {' or '.join(near[:3])}?" if near else ""
 
 
 def _unquoted(text: str) -> str:

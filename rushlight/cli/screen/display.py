@@ -1,10 +1,12 @@
 """A reply on a terminal as it is written.
 
 Finished blocks are printed once and scroll away like any other output. Only the block being written is redrawn, in
-place and from its first changed line. If it is taller than the screen, its end is shown until it is finished.
+place and from its first changed line. What the cursor can no longer reach for sure is left as it stands, and the block
+goes on below: when it outgrows the screen, and when the window changes width, as some terminals then rewrap it.
 """
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +17,13 @@ from rich.text import Text
 
 from rushlight.api.generation.results import Chunk
 from rushlight.cli.output import printable
-from rushlight.cli.screen.markdown import Markdown, breakable, render, settled_length
+from rushlight.cli.screen.markdown import Markdown, breakable, render, reopening, settled_length
 from rushlight.errors import log
 
 FRAME_SECONDS = 1 / 25
 DRAWING_SHARE = 0.05  # of the time; the model waits while a frame is drawn
+
+UNFINISHED_WORD = re.compile(r"(?<![!-~])[!-~]{1,24}\Z")
 
 MARK_PASTES, UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
 BEGIN_FRAME, END_FRAME = "\x1b[?2026h", "\x1b[?2026l"  # a terminal that knows these shows a frame all at once
@@ -32,6 +36,7 @@ class Display:
         self.live: list[str] = []  # the lines above the cursor that may still be redrawn
         self.pending, self.is_thinking = "", False
         self.gap: list[str] = []  # comes before the next block
+        self.width, self.painted = console.width, 0  # at the last frame, and how much of `pending` that showed
 
     def show(self, chunks: Iterable[Chunk], status: Callable[[], str]) -> None:
         next_frame = 0.0
@@ -45,19 +50,39 @@ class Display:
                         self._frame(status())
                         next_frame = started + max(FRAME_SECONDS, (time.perf_counter() - started) / DRAWING_SHARE)
             finally:
-                self._paint(self._take(len(self.pending)), [])
+                self._finish()
+
+    def _finish(self) -> None:
+        self._follow_the_window()
+        self._paint(self._take(len(self.pending)), [])
 
     def _add(self, text: str, is_thinking: bool) -> None:
         if text and is_thinking != self.is_thinking:
-            self._paint(self._take(len(self.pending)), [])
+            self._finish()
             self.is_thinking = is_thinking
         self.pending += printable(text)
 
     def _frame(self, status: str) -> None:
+        self._follow_the_window()
         settled = self.pending.rfind("\n\n") + 1 if self.is_thinking else settled_length(self.pending)
         finished = self._take(settled)
+        self.painted = len(UNFINISHED_WORD.sub("", self.pending))
+        if len(live := self._lines(self.pending[: self.painted])) >= self.console.height - 1:
+            cut = self.pending.rfind("\n", 0, self.painted) + 1 or self.painted
+            finished, live = finished + self._lines(self.pending[:cut]), []
+            self._go_on_from(cut)
         status_line = render(self.console, Text(status, "dim", no_wrap=True, overflow="ellipsis"))
-        self._paint(finished, [*self._lines(self.pending), *status_line][-max(1, self.console.height - 1) :])
+        self._paint(finished, live, "".join(status_line))
+
+    def _follow_the_window(self) -> None:
+        if self.console.width != self.width:
+            if self.live:
+                self._go_on_from(self.painted)
+            self.width, self.live = self.console.width, []
+
+    def _go_on_from(self, cut: int) -> None:
+        lead, rest = "" if self.is_thinking else reopening(self.pending[:cut]), self.pending[cut:]
+        self.pending, self.painted, self.gap = lead + (rest if lead else rest.lstrip(" ")), 0, []
 
     def _take(self, length: int) -> list[str]:
         lines, self.pending = self._lines(self.pending[:length]), self.pending[length:]
@@ -69,17 +94,19 @@ class Display:
         lines = render(self.console, content) if text.strip() else []
         return self.gap + lines if lines else []
 
-    def _paint(self, finished: list[str], live: list[str]) -> None:
+    def _paint(self, finished: list[str], live: list[str], status: str = "") -> None:
+        """The cursor waits at the start of the status line, where it stays however a terminal rewraps."""
         lines, same = finished + live, 0
         while same < min(len(lines), len(self.live)) and lines[same] == self.live[same]:
             same += 1
         up = f"\x1b[{len(self.live) - same}A" if same < len(self.live) else ""
         changed = "".join(f"{line}{ERASE_RIGHT}\n" for line in lines[same:])
-        self._write(f"{BEGIN_FRAME}\r{up}{changed}{ERASE_BELOW}{END_FRAME}")
+        self._write(f"{BEGIN_FRAME}\r{up}{changed}{ERASE_BELOW}{status}\r{END_FRAME}")
         self.live = live
 
     def _notice(self, record: logging.LogRecord) -> bool:
         """Goes above the lines that are being redrawn, in place of stderr, where it would land among them."""
+        self._follow_the_window()
         self._paint(render(self.console, Text(record.getMessage(), "dim")), self.live)
         return False
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +22,26 @@ from rushlight.errors import RushlightError, log
 from rushlight.files import decode_text
 
 LONGEST_LINE = 4 * LONGEST_TEXT + 8  # bytes
+QUOTES = '"""'
+OPENING = re.compile(rf"\s*(/[a-z ]+ )?{QUOTES}")
 
 
 class Line(NamedTuple):
     text: str
     pasted: bool = False  # it begins with pasted text, and so is no command
+
+
+def _is_open(text: str) -> bool:
+    """Whether it, or a command's argument, begins with three quotes that nothing has closed yet."""
+    return bool((opening := OPENING.match(text)) and QUOTES not in text[opening.end() :])
+
+
+def _unquoted(line: Line) -> Line:
+    if line.pasted or not (opening := OPENING.match(line.text)):
+        return line
+    if not (inside := line.text[opening.end() :].rstrip()).endswith(QUOTES):
+        return line
+    return Line((opening[1] or "") + inside.removesuffix(QUOTES).strip("\n"), pasted=not opening[1])
 
 
 class Pipe:
@@ -38,15 +53,24 @@ class Pipe:
     def read(self, label: str, draft: str = "") -> Line:
         if draft:
             raise RushlightError("there is no terminal to edit in: give the new message after /edit")
+        lines = [self._line()]
+        try:
+            while _is_open(lines[0] + "\n" + lines[-1] if lines[1:] else lines[0]):
+                lines.append(self._line())
+        except EOFError:
+            log.warning('the input ended before the closing """')
+        return _unquoted(Line("\n".join(lines)))
+
+    def _line(self) -> str:
         if not (data := sys.stdin.buffer.readline(LONGEST_LINE)):
             raise EOFError
         if len(data) == LONGEST_LINE:
             raise OSError(f"a line of standard input is longer than the limit of {LONGEST_TEXT:,} characters")
-        return Line(decode_text(data, "standard input", self.encoding).removesuffix("\n"))
+        return decode_text(data, "standard input", self.encoding).removesuffix("\n")
 
 
 class _Completer(Completer):
-    def __init__(self, commands: Sequence[str], arguments: Mapping[str, Sequence[str] | None]) -> None:
+    def __init__(self, commands: Sequence[str], arguments: Mapping[str, Callable[[], Sequence[str]]]) -> None:
         self.commands, self.arguments = commands, arguments
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
@@ -54,10 +78,9 @@ class _Completer(Completer):
         if name.startswith("/") and not space:
             yield from (Completion(command, -len(name)) for command in self.commands if command.startswith(name))
         elif name in self.arguments:
-            if (words := self.arguments[name]) is None:
+            yield from (Completion(word, -len(rest)) for word in self.arguments[name]() if rest.lower() in word.lower())
+            if name != "/set":
                 yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
-            else:
-                yield from (Completion(word, -len(rest)) for word in words if word.startswith(rest))
 
 
 class _History(FileHistory):
@@ -72,10 +95,10 @@ class _History(FileHistory):
 
 
 class Editor:
-    """`arguments` gives the words that may follow a command; None stands for a path."""
+    """`arguments` gives the words that may follow a command."""
 
     def __init__(
-        self, history: Path | None, commands: Sequence[str], arguments: Mapping[str, Sequence[str] | None]
+        self, history: Path | None, commands: Sequence[str], arguments: Mapping[str, Callable[[], Sequence[str]]]
     ) -> None:
         self.pasted = ""  # at the start of the line
         keys = KeyBindings()
@@ -105,13 +128,15 @@ class Editor:
 
         self.pasted = draft
         text = self.session.prompt([("bold ansigreen", label)], default=draft, pre_run=start)
-        return Line(text, bool(self.pasted) and text.startswith(self.pasted))
+        return _unquoted(Line(text, bool(self.pasted) and text.startswith(self.pasted)))
 
     def _enter(self, event: KeyPressEvent) -> None:
         """A lone backslash at the end asks for another line. One that ends a path such as C:\\ does not."""
         buffer = event.current_buffer
         if mark := re.search(r"(^| )\\$", buffer.document.current_line_before_cursor):
             buffer.delete_before_cursor(len(mark[0]))
+            buffer.insert_text("\n")
+        elif _is_open(buffer.text) and not self.pasted:
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()

@@ -1,5 +1,6 @@
 """Paths as they are typed into the chat, or as a terminal writes them when a file is dropped on it."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -22,6 +23,19 @@ def typed_path(text: str) -> Path:
     elif os.sep == "/" and not os.path.lexists(text):
         text = re.sub(r"\\(.)", r"\1", text)
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def matching_files(text: str) -> list[Path]:
+    """One file, whose name may hold spaces, or else several names and patterns."""
+    paths: list[Path] = []
+    for word in [text] if os.path.lexists(typed_path(text)) else WORD.findall(text):
+        if os.path.lexists(path := typed_path(word)) or not glob.has_magic(word):
+            paths.append(path)
+        elif found := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
+            paths += found
+        else:
+            raise RushlightError(f"no file matches {word}")
+    return list(dict.fromkeys(paths))
 
 
 def dropped_pictures(line: str) -> tuple[str, list[Path]]:

@@ -24,6 +24,8 @@ from rushlight.images import Image, read_image
 
 COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)  # a path such as /usr/bin is a message
 
+NEAR_MISS = re.compile(r"[\\:.]?(exit|quit|bye|help|clear|undo|retry|history)(?:\(\))?")
+
 Command = Callable[["Session", str], None]
 
 
@@ -76,6 +78,8 @@ class Session:
                     raise
                 raise RushlightError(f"{error.filename}: {error.strerror}") from None
         elif line.text.strip() or self.attachments or self.images:
+            if self.interactive and not line.pasted and (near := NEAR_MISS.fullmatch(line.text.strip().lower())):
+                output.notice(f"That went to the model. The command is /{near[1]}.")
             self.say(line.text)
 
     def _sees(self) -> bool:

@@ -5,23 +5,27 @@ threads and interleaved readers may share it, and on the native backend each job
 """
 
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar, cast
 
 import numpy as np
 
+from rushlight.core.backends.state import State
 from rushlight.core.engine.job import Job
 from rushlight.core.engine.prefix_cache import Prefix, PrefixCache, shared_length
 from rushlight.core.engine.running import Queued, Running
 from rushlight.core.engine.speculation import Drafter
+from rushlight.core.engine.turns import Turns
 from rushlight.core.layers.inputs import Picture, SequenceInput
 from rushlight.core.machine import require_memory
 from rushlight.core.models.transformer import BATCH_ROWS, Transformer
 from rushlight.core.tensors.tensor import Ints
-from rushlight.errors import RushlightError
+from rushlight.errors import ContextOverflowError, RushlightError
+
+T = TypeVar("T")
 
 CLOSED = "the model has been closed"
 MOST_RUNNING = 32
@@ -36,9 +40,7 @@ class Engine:
         self.queue: deque[Queued] = deque()
         self.running: list[Running] = []
         self.prefix_cache = PrefixCache()
-        self._changed = threading.Condition()
-        self._busy = False
-        self._callers_waiting = 0  # for a turn that goes before the next step
+        self._turns = Turns()
 
     @property
     def model(self) -> Transformer:
@@ -48,7 +50,10 @@ class Engine:
 
     def close(self) -> None:
         """Ends every job, and lets go of the weights and the states."""
-        with self._turn(lambda: True, first=True), self._changed:
+        self._turns.take(self._close)
+
+    def _close(self) -> None:
+        with self._turns.lock:
             for job in [queued.job for queued in self.queue] + [running.job for running in self.running]:
                 if not job.finish_reason:
                     job.fail(RushlightError(CLOSED))
@@ -66,7 +71,7 @@ class Engine:
         if job.prompt_length < (2 if spec.kind == "prefix_lm" else 1):
             raise RushlightError("the prompt is empty")
         if job.prompt_length > spec.context:
-            raise RushlightError(f"the prompt has {job.prompt_length} tokens, but the context holds {spec.context}")
+            raise ContextOverflowError(job.prompt_length, spec.context)
         if job.score_prompt and (spec.kind != "decoder" or job.embeddings or job.pictures):
             raise RushlightError("a prompt can be scored only when it is all ids and read left to right")
         for part in job.prompt:
@@ -77,8 +82,8 @@ class Engine:
                 raise RushlightError("the embedding rows hold a NaN or an infinity")
         queued = Queued(job, spec.bidirectional(job.prompt_length))
         job.keys = queued.keys
-        with self._changed:
-            if not self._busy:  # jobs that were cancelled before any step would otherwise pile up until there is one
+        with self._turns.lock:
+            if not self._turns.busy:  # jobs that were cancelled before any step would pile up until there is one
                 self.queue = deque(waiting for waiting in self.queue if not waiting.job.finish_reason)
             self.queue.append(queued)
         return job
@@ -102,52 +107,33 @@ class Engine:
             return job.finish_reason is not None or job.output_length >= count
 
         while not arrived():
-            with self._turn(lambda: not self._callers_waiting, unless=arrived) as mine:
-                if mine:
-                    self._step()
+            self._turns.take(self._step, unless=arrived)
         if job.error and job.output_length < count:
             raise job.error
 
-    @contextmanager
-    def exclusive(self) -> Iterator[Transformer]:
-        """The transformer, for the caller alone, between two steps."""
-        with self._turn(lambda: True, first=True):
-            yield self.model
+    def exclusive(self, work: Callable[[Transformer], T]) -> T:
+        """Gives `work` the transformer to itself, between two steps."""
+        return cast(T, self._turns.take(lambda: work(self.model)))
 
     def cached(self, ids: Sequence[int]) -> Prefix:
         """A fork of the state for the longest start of `ids` that can be resumed."""
-        with self.exclusive():
+
+        def find(_: Transformer) -> Prefix:
             self._retire()
             return self._longest_prefix(np.array(ids, np.int64))[0]
 
+        return self.exclusive(find)
+
     def remember(self, prefix: Prefix) -> None:
         """Offer a state, such as one read from disk, to later jobs."""
-        with self.exclusive():
-            self.prefix_cache.add(prefix)
+        self.exclusive(lambda _: self.prefix_cache.add(prefix))
 
     def forget(self) -> None:
-        with self.exclusive():
+        def empty(_: Transformer) -> None:
             self._retire()
             self.prefix_cache = PrefixCache()
 
-    @contextmanager
-    def _turn(
-        self, allowed: Callable[[], bool], unless: Callable[[], bool] = lambda: False, *, first: bool = False
-    ) -> Iterator[bool]:
-        """One who is `first` goes before the next step."""
-        mine = counted = False
-        try:
-            with self._changed:
-                counted, self._callers_waiting = first, self._callers_waiting + first
-                self._changed.wait_for(lambda: unless() or (not self._busy and allowed()))
-                if not unless():
-                    mine = self._busy = True
-            yield mine
-        finally:
-            if mine or counted:
-                with self._changed:
-                    self._busy, self._callers_waiting = self._busy and not mine, self._callers_waiting - counted
-                    self._changed.notify_all()
+        self.exclusive(empty)
 
     def _step(self) -> None:
         self._retire()
@@ -188,14 +174,25 @@ class Engine:
             job = queued.job
             active = [running for running in self.running if not running.resting]
             if not job.finish_reason:
-                if len(active) >= MOST_RUNNING or sum(len(r.job.ids) - r.state.length for r in active) >= BATCH_ROWS:
+                if len(active) >= MOST_RUNNING:
                     return
+                unread = [running.unread for running in active]
+                if sum(unread) >= BATCH_ROWS and not self._may_overtake(queued, max(unread)):
+                    continue
                 if self._worth_waiting(queued, active):
                     continue
                 with _blaming(job):
                     if not any(running.job is job for running in self.running):  # as Ctrl-C may have left it
                         self.running.append(self._start(queued))
             self.queue.remove(queued)
+
+    def _may_overtake(self, queued: Queued, longest: int) -> bool:
+        """Whether it has far less to read than a prefill that would keep it waiting for several steps."""
+        if longest <= BATCH_ROWS:
+            return False
+        if queued.unread is None:
+            queued.unread = len(queued.keys) - self._longest_match(queued.reusable)[0]
+        return 2 * queued.unread < longest
 
     def _worth_waiting(self, queued: Queued, active: list[Running]) -> bool:
         for running in active:
@@ -225,24 +222,31 @@ class Engine:
 
     def _longest_prefix(self, keys: Ints) -> tuple[Prefix, int]:
         """Also gives the most keys that any state shares, whether or not it can be resumed there."""
+        length, state, shared = self._longest_match(keys)
+        return Prefix(keys[:length], state.fork(length) if state and length else self.model.new_state()), shared
+
+    def _longest_match(self, keys: Ints) -> tuple[int, State | None, int]:
         sources = self.prefix_cache.prefixes + [Prefix(r.keys, r.state) for r in self.running if not r.job.error]
         matches = [(shared_length(source.keys, keys), source.state) for source in sources]
         resumable = [(state.resumable(shared), state) for shared, state in matches]
         length, state = max(resumable, key=lambda match: match[0], default=(0, None))
-        fork = state.fork(length) if state and length else self.model.new_state()
-        return Prefix(keys[:length], fork), max((shared for shared, _ in matches), default=0)
+        return length, state, max((shared for shared, _ in matches), default=0)
 
     def _schedule(self) -> list[tuple[Running, SequenceInput]]:
-        """Jobs that are decoding go first, and prefills share the rows that are left."""
-        room, batch = BATCH_ROWS, []
+        """Jobs that are decoding go first. Prefills share the rest, shortest first, with half kept for the oldest."""
         active = [running for running in self.running if not running.resting and not running.job.finish_reason]
-        for running in sorted(active, key=lambda running: running.job.output_length == 0):
-            if room <= 0:
-                break
-            with _blaming(running.job):
-                sequence = running.next_input(room, speculate=len(active) <= MOST_SPECULATING)
-                batch.append((running, sequence))
-                room -= len(sequence.rows)
+        reading = [running for running in active if not running.job.output_length]
+        room, batch, waiting = BATCH_ROWS, [], reading[0] if reading[1:] else None
+        if len(reading) < len(active) and any(running.unread > BATCH_ROWS for running in reading):
+            room = len(active) + BATCH_ROWS // 4  # so that replies keep flowing beside a long prefill
+        for running in sorted(active, key=lambda running: (not running.job.output_length, running.unread)):
+            waiting = None if running is waiting else waiting
+            kept = min(room // 2, waiting.unread) if waiting and not running.job.output_length else 0
+            if room - kept > 0 and (not kept or room > BATCH_ROWS // 8):
+                with _blaming(running.job):
+                    sequence = running.next_input(room - kept, speculate=len(active) <= MOST_SPECULATING)
+                    batch.append((running, sequence))
+                    room -= len(sequence.rows)
         return batch
 
 

@@ -52,14 +52,23 @@ def _covers(longer: Prefix, shorter: Prefix) -> bool:
 
 
 class PrefixCache:
+    """What goes first is what has the fewest rows for its age, so that short requests do not push out a long prompt."""
+
     def __init__(self) -> None:
-        self.prefixes: list[Prefix] = []  # least recently used first
+        self._used: list[tuple[int, Prefix]] = []  # when each was last used, by `_clock`, in that order
+        self._clock = 0
+
+    @property
+    def prefixes(self) -> list[Prefix]:
+        return [prefix for _, prefix in self._used]
 
     def add(self, new: Prefix) -> None:
         if not len(new.keys):
             return
-        new = next((old for old in self.prefixes if _covers(old, new)), new)
-        self.prefixes = [*(old for old in self.prefixes if not _covers(new, old)), new][-MOST_KEPT:]
+        new, self._clock = next((old for old in self.prefixes if _covers(old, new)), new), self._clock + 1
+        self._used = [*(entry for entry in self._used if not _covers(new, entry[1])), (self._clock, new)]
+        while len(self._used) > MOST_KEPT:
+            self._evict()
         self.make_room(0)
 
     def refresh(self, keys: Ints, lengths: Collection[int]) -> None:
@@ -68,7 +77,12 @@ class PrefixCache:
         def used(old: Prefix) -> bool:
             return len(old.keys) in lengths and shared_length(old.keys, keys) == len(old.keys)
 
-        self.prefixes = sorted(self.prefixes, key=used)
+        entries = [(self._clock if used(old) else when, old) for when, old in self._used]
+        self._used = sorted(entries, key=lambda entry: entry[0])
+
+    def _evict(self) -> None:
+        worth = [len(old.keys) / (self._clock - when + 1) for when, old in self._used[:-1]] or [0]
+        self._used = [entry for index, entry in enumerate(self._used) if index != worth.index(min(worth))]
 
     @property
     def nbytes(self) -> int:
@@ -80,4 +94,4 @@ class PrefixCache:
             return
         room = machine.available_memory() + held - needed
         while self.prefixes and self.nbytes > (room // 2 if len(self.prefixes) > 1 else room):
-            self.prefixes = self.prefixes[1:]
+            self._evict()

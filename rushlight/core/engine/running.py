@@ -24,6 +24,7 @@ class Queued:
         seeing = [range(first, first + len(own)) for first, own in job.pictures.items() if own.bidirectional]
         self.job, self.bidirectional = job, bidirectional or seeing
         self.keys = row_keys(job.ids, {**job.embeddings, **job.pictures}, self.bidirectional)  # of the prompt
+        self.unread: int | None = None  # the rows that were not cached, when that was first asked
 
     @property
     def reusable(self) -> Ints:
@@ -46,6 +47,10 @@ class Running:
     @property
     def resting(self) -> bool:
         return self.job.paced and self.job.output_length >= self.job.wanted
+
+    @property
+    def unread(self) -> int:
+        return len(self.job.ids) - self.state.length
 
     @property
     def keys(self) -> Ints:

@@ -1,5 +1,6 @@
 """Every kind of model file, opened as one `Checkpoint`. The content decides the format, and weights stay on disk."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,11 +17,18 @@ from rushlight.errors import RushlightError
 
 __all__ = ["open_checkpoint", "open_projector", "with_adapter"]
 
+PIECE = re.compile(r"(.*\.gguf)(?:\.part\d+(?:of\d+)?|-split-[a-z]|[.-](?:part-?)?(?:[a-z]{2}|\d+))", re.IGNORECASE)
+
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a model file, any part of a split one, or a Hugging Face folder."""
     with _reading(path):
-        return completed(_read(path))
+        try:
+            return completed(_read(path))
+        except RushlightError:
+            if not (piece := PIECE.fullmatch(path.name)) or not path.is_file():
+                raise
+    raise RushlightError(f"{path} is one piece of a file that was cut up; join the pieces in order, as {piece[1]}")
 
 
 def open_projector(path: Path) -> Checkpoint | None:

@@ -7,12 +7,13 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rushlight.core.formats.conversion import renamed
 from rushlight.core.formats.gguf_reader import read_gguf
-from rushlight.core.formats.huggingface import WEIGHT_FILES, read_weights
+from rushlight.core.formats.huggingface import WEIGHT_FILES, read_weights, tokenizer_files
 from rushlight.core.formats.identify import identify
 from rushlight.core.models.families import families, family_of
 from rushlight.core.models.family import Family, split_name
@@ -26,6 +27,7 @@ from rushlight.errors import RushlightError
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TABLE = "token_embd.weight"
+TRAINED_ROWS = ".token_adapter.trainable_tokens_delta"
 
 # Variants of LoRA whose maths is not that of adding B @ A, or that change the base model as they start training.
 PEFT_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens", "arrow_config")
@@ -43,11 +45,12 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
             raise RushlightError(f"{folder} holds no adapter: it has neither {' nor '.join(ADAPTER_FILES)}")
         path = found[0]
     replaced: dict[str, Tensor] = {}
-    files = [*base.files, path]
+    files, metadata = [*base.files, path], base.metadata
     if identify(path) == "GGUF":
         factors = _read_gguf_lora(path, family)
     elif (path.parent / "adapter_config.json").is_file():
         factors, replaced = _read_peft(path, family, base)
+        metadata = _with_own_tokenizer(base, replaced, path.parent)
         files.append(path.parent / "adapter_config.json")
     else:
         factors, replaced = {}, _read_prefix(path, family, base)
@@ -56,6 +59,8 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
     if TABLE in tensors and any(name in (TABLE, "output.weight") for name in (*factors, *replaced)):
         tensors.setdefault("output.weight", tensors[TABLE])  # tied no longer
     tensors |= replaced
+    if TABLE in replaced and (head := tensors.get("output.weight")) and head.rows != replaced[TABLE].rows:
+        raise RushlightError(f"{path} adds tokens to the embedding table, but does not hold the longer output head")
     for name, (a, b) in factors.items():
         if name == "cls.weight" and name not in tensors:  # BERT's pooler, which only a cross-encoder keeps
             continue
@@ -67,7 +72,15 @@ def adapted(base: Checkpoint, path: Path) -> Checkpoint:
             tensors[name] = _merged(tensors[name], a, b)
         else:
             tensors |= {f"{name}.lora_a": Tensor.from_floats(a), f"{name}.lora_b": Tensor.from_floats(b)}
-    return Checkpoint(base.metadata, tensors, tuple(files))
+    return Checkpoint(metadata, tensors, tuple(files))
+
+
+def _with_own_tokenizer(base: Checkpoint, trained: dict[str, Tensor], folder: Path) -> dict[str, Any]:
+    """An adapter that has trained the token table comes with the tokenizer of that training, and its template."""
+    own = tokenizer_files(folder) if TABLE in trained else {}
+    if not own.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}:
+        return dict(base.metadata)
+    return {**base.metadata, "tokenizer.files": own}
 
 
 def _renamed(base: Checkpoint, name: str, tensor: Tensor, *, columns: bool = True) -> dict[str, Tensor]:
@@ -153,11 +166,37 @@ def _read_peft(path: Path, family: Family, base: Checkpoint) -> tuple[Factors, d
             fits = order is not None and len(order) == a.shape[1]  # if not, its shape is refused later
             factors[name] = a[:, order] if fits else a, part.floats()
     whole: dict[str, Tensor] = {}
+    rows = {name: tensors.pop(name) for name in list(tensors) if name.endswith(TRAINED_ROWS)}
     for name, tensor in tensors.items():
-        whole |= _renamed(base, name.replace(".base_layer.", "."), tensor)
+        whole |= _renamed(base, re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name), tensor)
     if not factors:
         raise RushlightError(f"{path} holds no LoRA factors")
-    return factors, family.adjust(whole, config, dict(base.metadata))
+    whole = family.adjust(whole, config, dict(base.metadata))
+    for name, values in rows.items():
+        whole |= _with_trained_tokens(base, whole, name.removesuffix(TRAINED_ROWS), values, config)
+    if (
+        "output.weight" not in base.tensors
+        and TABLE in whole
+        and (rows or whole[TABLE].rows != base.tensors[TABLE].rows)
+    ):
+        whole.setdefault("output.weight", whole[TABLE])  # both leave a tied head tied
+    return factors, whole
+
+
+def _with_trained_tokens(
+    base: Checkpoint, whole: dict[str, Tensor], module: str, values: Tensor, config: Fields
+) -> dict[str, Tensor]:
+    """The config lists the rows that PEFT's trainable tokens replace: once, or by the ends of modules' names."""
+    listed = config.get("trainable_token_indices")
+    if isinstance(listed, dict):
+        listed = next((own for ending, own in listed.items() if module.endswith(ending)), None)
+    name = next(iter(_renamed(base, f"{module}.weight", values)), "")
+    table = whole.get(name) or base.tensors.get(name) or base.tensors[TABLE]
+    if not (isinstance(listed, list) and listed and values.shape == (len(listed), table.columns)) or not all(
+        isinstance(index, int) and 0 <= index < table.rows + len(listed) for index in listed
+    ):
+        raise RushlightError(f"{config.source}: trainable_token_indices does not fit this model and {quoted(module)}")
+    return {name: views.with_rows(table, np.array(listed), values.floats())}
 
 
 def _alpha(config: Fields, module: str) -> float:

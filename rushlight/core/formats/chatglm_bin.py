@@ -119,6 +119,7 @@ def read_bin(path: Path) -> Checkpoint:
 
     config = Fields(_config(layout, header), str(path))
     metadata = {
+        **({"rushlight.unit_head": True} if layout.modules is BAICHUAN else {}),  # its converter normalizes the head
         "general.name": path.stem,
         "tokenizer.files": {"tokenizer.model": tokenizer},
         "tokenizer.rushlight.end_ids": [header.get("eos")] if header.get("eos") >= 0 else [],

@@ -102,7 +102,6 @@ def _settle_head(tensors: dict[str, Tensor], *, tied: bool) -> bool:
     if tied:
         head = tensors["output.weight"]
         table = tensors.setdefault("token_embd.weight", head)
-        sample = [0, head.rows // 2, head.rows - 1]
-        if head.shape == table.shape and np.array_equal(head.take(sample), table.take(sample)):
+        if (head.type, head.shape) == (table.type, table.shape) and all(map(np.array_equal, head.scan(), table.scan())):
             del tensors["output.weight"]
     return True

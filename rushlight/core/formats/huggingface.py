@@ -59,12 +59,16 @@ def check_folder(folder: Path) -> dict[str, Any]:
     generation = Fields.from_file(folder / "generation_config.json", optional=True)
     return {
         "general.name": _name(folder),
-        "tokenizer.files": {name: _contents(folder / name) for name in TOKENIZER_FILES if (folder / name).is_file()},
+        "tokenizer.files": tokenizer_files(folder),
         "tokenizer.rushlight.end_ids": _end_ids(config, config.section("text_config"), generation),
         **_sampling(generation),
         **family.folder_metadata(folder, config),
         **read_sentence_settings(folder, config, family.architecture),
     }
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return {name: _contents(folder / name) for name in TOKENIZER_FILES if (folder / name).is_file()}
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

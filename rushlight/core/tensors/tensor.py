@@ -86,6 +86,10 @@ class Tensor:
     def floats(self) -> Floats:
         return self.decode(self.read(0, self.rows)).reshape(self.shape)
 
+    def scan(self) -> Iterator[Bytes]:
+        """All of its stored rows, a few at a time, without keeping them in memory."""
+        return (self.read(start, stop) for start, stop in self.slabs())
+
     def pick(self, rows: list[int]) -> Bytes:
         if isinstance(self.read, StoredRows):
             return self.read.pick(rows)

@@ -105,3 +105,18 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """Matrices of one type and shape, along a new first axis."""
     return replace(joined(parts), shape=(len(parts), *parts[0].shape))
+
+
+def with_rows(matrix: Tensor, indices: Ints, values: Floats) -> Tensor:
+    """The matrix with those rows replaced, and longer if some lie past its end."""
+    count = max(matrix.rows, int(indices.max()) + 1)
+
+    def read(start: int, stop: int) -> Bytes:
+        rows, kept = np.zeros((stop - start, matrix.columns), np.float32), min(stop, matrix.rows)
+        if start < kept:
+            rows[: kept - start] = matrix.decode(matrix.read(start, kept))
+        inside = (start <= indices) & (indices < stop)
+        rows[indices[inside] - start] = values[inside]
+        return rows.view(np.uint8)
+
+    return replace(matrix, type=TensorType.F32, shape=(count, matrix.columns), read=read)

@@ -25,8 +25,8 @@ def guard_pages(monkeypatch):
     if sys.platform == "win32":
         return
     sides = itertools.cycle([True, True, False])
-    for module in (backend, planning, recording):
-        monkeypatch.setattr(module, "allocate", lambda size: guarded(size, next(sides)))
+    for module, name in (backend, "allocate_returnable"), (planning, "allocate"), (recording, "allocate"):
+        monkeypatch.setattr(module, name, lambda size: guarded(size, next(sides)))
     monkeypatch.setattr(memory.Arena, "take", lambda self, size: guarded(size))
     copied = matrices.MatrixLoader._copied
 

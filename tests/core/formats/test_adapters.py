@@ -1,12 +1,19 @@
 """LoRA adapters against peft, whose answers tests/oracles/tiny_families.py records."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
+import rushlight
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.errors import RushlightError
 from tests.checkpoints import FAMILIES, answers, assert_matches, build, copy_case, edit_tensors
+
+VISION = FAMILIES.with_name("vision")
 
 
 @pytest.mark.parametrize("base_file", [".", "model.gguf"])
@@ -62,3 +69,33 @@ def test_an_adapter_reaches_a_cross_encoders_head(tmp_path):
     after = with_adapter(before, adapter).tensors
     assert np.array_equal(after["cls.weight"].floats(), before.tensors["cls.weight"].floats() + 6)  # alpha 6, rank 1
     assert np.array_equal(after["cls.output.weight"].floats(), 2 * ones)
+
+
+def test_an_adapter_with_new_tokens_brings_its_tokenizer(tmp_path):
+    base = Path(shutil.copytree(VISION / "qwen3-vl", tmp_path / "base"))
+    adapter, tokenizer = copy_case("llama+all", tmp_path), Tokenizer.from_file(str(base / "tokenizer.json"))
+    before = open_checkpoint(base).tensors
+    rows, width = before["token_embd.weight"].shape
+    tokenizer.add_special_tokens([f"<new{n}>" for n in range(rows + 2 - tokenizer.get_vocab_size())])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    table, prefix = np.random.default_rng(0).normal(size=(rows + 2, width)).astype(np.float32), "base_model.model."
+    module = f"{prefix}model.language_model.layers.0.mlp.up_proj"
+    trained = {f"{module}.lora_A.weight": table[:1], f"{prefix}model.language_model.embed_tokens.weight": table}
+    trained[f"{module}.lora_B.weight"] = np.zeros((before["blk.0.ffn_up.weight"].rows, 1), np.float32)
+    save_file(trained | {f"{prefix}lm_head.weight": table}, adapter / "adapter_model.safetensors")
+    model = rushlight.load(base, lora=adapter, threads=1)
+    assert model.tokenize(tokenizer.id_to_token(rows + 1), controls=True, special=False) == [rows + 1]
+    assert np.array_equal(model.input_embeddings([rows + 1]), table[-1:])
+
+
+def test_a_tied_model_s_spare_head_is_used_if_it_differs_anywhere(tmp_path):
+    def with_head(name, change):
+        folder = copy_case("qwen2", tmp_path / name, tie_word_embeddings=True)
+        edit_tensors(folder, lambda old: old | {"lm_head.weight": change(old["model.embed_tokens.weight"].copy())})
+        return "output.weight" in open_checkpoint(folder).tensors
+
+    def one_row(head):
+        head[7] += 1
+        return head
+
+    assert with_head("other", one_row) and not with_head("same", lambda head: head)

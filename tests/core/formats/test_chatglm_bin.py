@@ -147,7 +147,8 @@ def test_official_integer_weights_lose_nothing_more(bits, tmp_path):
     assert np.array_equal(tensor.take(list(range(64))), codes * scales[:, None].astype(np.float32))
 
 
-def test_baichuan2_normalizes_its_head(tmp_path):
+@pytest.mark.parametrize("rows", [125696, 125698])
+def test_baichuan2_normalizes_its_head(rows, tmp_path):
     def logits(name, head):
         folder = copy_case("baichuan", tmp_path / name)
         edit_tensors(
@@ -155,6 +156,8 @@ def test_baichuan2_normalizes_its_head(tmp_path):
         )
         return answers(folder, ids=[5, 6])
 
-    table = np.random.default_rng(0).normal(size=(125696, 32)).astype(np.float16)
+    table = np.random.default_rng(0).normal(size=(rows, 32)).astype(np.float16)
+    unit = np.arange(rows) % 100 != 7  # so that no sample of its rows would tell
+    table[unit] /= np.linalg.norm(table[unit], axis=1, keepdims=True)
     lengths = np.linalg.norm(table[:100].astype(np.float32), axis=1)
     np.testing.assert_allclose(logits("second", table)[:, :100], logits("first", table[:100]) / lengths, atol=0.003)

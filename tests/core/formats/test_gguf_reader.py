@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from rushlight.core.formats import open_checkpoint
 from rushlight.errors import RushlightError
+from rushlight.hub import needed_files
 from tests.checkpoints import FAMILIES, answers, assert_matches, build, write_gguf
 
 SOURCE = FAMILIES / "llama" / "model.gguf"
@@ -97,3 +98,13 @@ def test_a_wrong_or_renamed_part(parts, tmp_path):
         open_checkpoint(parts[0])
     with pytest.raises(RushlightError, match="one of 3 parts"):
         open_checkpoint(parts[0].rename(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize("ending", [".part1of2", ".part2of2", "-split-a", ".001"])
+@pytest.mark.parametrize("half", [slice(5000), slice(5000, None)])
+def test_a_piece_of_a_file_that_was_cut_up_is_explained(ending, half, tmp_path):
+    (path := tmp_path / f"m.gguf{ending}").write_bytes((FAMILIES / "llama" / "model.gguf").read_bytes()[half])
+    with pytest.raises(RushlightError, match=r"join the pieces in order, as m\.gguf$"):
+        open_checkpoint(path)
+    with pytest.raises(RushlightError, match="only cut into pieces"):
+        needed_files([f"m.Q8_0.gguf{ending}", "m.Q2_K.gguf"], "a/b", "Q8_0")

@@ -133,7 +133,7 @@ def test_lengths_are_kept_only_where_the_similarity_depends_on_them(similarity, 
     [
         ({"pooling_mode_max_tokens": True}, [], r"pooling by \['max'\]"),
         ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}, [], "pooling by"),
-        ({"pooling_mode": "mean"}, [("Dense", "2_Dense")], "module 'Dense'"),
+        ({"pooling_mode": "mean"}, [("LSTM", "2_LSTM")], "module 'LSTM'"),
         ({"pooling_mode": "mean"}, [("Pooling", "../other")], r"in '\.\./other'"),
     ],
 )

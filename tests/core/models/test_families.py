@@ -64,7 +64,8 @@ def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
 
 
 def test_every_family_has_a_case():
-    covered = {json.loads((FAMILIES / case / "config.json").read_text())["model_type"] for case in CASES}
+    configs = [*FAMILIES.glob("*/config.json"), *FAMILIES.parent.glob("vision/*/config.json")]
+    covered = {json.loads(path.read_text())["model_type"] for path in configs} | {"idefics3"}  # on real weights
     assert {family.architecture for family in families() if not covered & set(family.model_types)} == {"internlm"}
 
 
@@ -117,7 +118,7 @@ def test_the_text_model_of_a_multimodal_gemma(tmp_path):
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: baichuan, bert, .*llama"),
+        ("llama", {"model_type": "mamba"}, "'mamba' is not supported.*docs/models.md lists"),
         ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
         ("llama", {"hidden_act": "mish"}, "activation 'mish'"),
         ("llama", {"rope_parameters": {"rope_type": "novel"}}, "RoPE scaling 'novel'"),
@@ -153,7 +154,7 @@ def test_a_header_key_that_would_go_unused_is_noticed(tmp_path, caplog):
 def test_an_unknown_gguf_architecture_opens_but_is_refused_by_name(tmp_path):
     path = write_gguf(tmp_path / "m", FAMILIES / "llama" / "model.gguf", {"general.architecture": "rwkv7"})
     checkpoint = open_checkpoint(path)
-    with pytest.raises(RushlightError, match=r"'rwkv7' is not supported; these are: .*qwen3moe"):
+    with pytest.raises(RushlightError, match="'rwkv7' is not supported"):
         configure(checkpoint)
 
 

@@ -13,7 +13,7 @@ from rushlight.core.backends.native.kernels import attention as attention_kernel
 from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows, sparse
 from rushlight.core.backends.native.layout import InputFormat
 from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part, grid_words
-from rushlight.core.backends.native.memory import allocate
+from rushlight.core.backends.native.memory import allocate_returnable
 from rushlight.core.backends.native.pool import pool_for
 from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
 from rushlight.core.backends.native.recording import Argument, Extent, Rows
@@ -58,7 +58,7 @@ class NativeOps:
         return np.array(values, np.float32, order="C")
 
     def new_state(self, layout: StateLayout) -> PagedState:
-        return PagedState(layout, allocate)
+        return PagedState(layout, allocate_returnable)
 
     def compile(self, function: Callable[..., Rows], *, high_precision: bool = False) -> Program:
         def record(batch: Batch) -> Rows:

@@ -1,6 +1,7 @@
 """Memory for kernels: aligned to cache lines, and committed only as it is touched."""
 
 import ctypes
+import mmap
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,16 @@ def allocate(size: int) -> Bytes:
     memory = np.zeros(size + alignment, np.uint8)
     start = -address(memory) % alignment
     return memory[start : start + size]
+
+
+def allocate_returnable(size: int) -> Bytes:
+    """For a sequence's state. The C library would keep what a burst of requests frees; a mapping goes back at once."""
+    if size < HUGE_PAGE // 8:
+        return allocate(size)
+    try:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    except OSError:
+        raise MemoryError from None
 
 
 class Arena:

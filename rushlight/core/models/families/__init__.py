@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
 
 from rushlight.core.models.family import Family
@@ -45,8 +46,10 @@ def families() -> list[Family]:
 def _unsupported(name: str, known: set[str], *, encoder_decoder: bool = False) -> RushlightError:
     if encoder_decoder or name in ENCODER_DECODERS:
         return RushlightError(f"{quoted(name)} is an encoder-decoder model; only decoders and encoders are supported")
-    names = ", ".join(sorted(name for name in known if not name.endswith("_text")))
-    return RushlightError(f"the architecture {quoted(name)} is not supported; these are: {names}")
+    near = "".join(f" ({quoted(each)} is)" for each in get_close_matches(name[:100], sorted(known), n=1))
+    return RushlightError(
+        f"the architecture {quoted(name)} is not supported{near}; docs/models.md lists those that are"
+    )
 
 
 def family_of_config(config: Fields) -> Family:

@@ -14,7 +14,8 @@ from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields
 from rushlight.core.tensors.tensor import Floats, Tensor, check_types
 
-SECOND_VOCABULARY = 125696  # Baichuan2's, which is the only way to tell it from the first
+SECOND_VOCABULARY = 125696  # Baichuan2's, before any fine-tune adds to it. The first has 64,000
+UNIT_HEAD = "rushlight.unit_head"  # spares reading the whole head to see that it is normalized
 HIDDEN_OF_13B, LAYERS_OF_13B = 5120, 40
 
 
@@ -41,9 +42,10 @@ class Baichuan(Family):
 
     def complete(self, checkpoint: Checkpoint) -> Checkpoint:
         head = checkpoint.tensors.get("output.weight")
-        second = head is not None and head.rows == SECOND_VOCABULARY
-        if head and second:
-            checkpoint = replace(checkpoint, tensors=checkpoint.tensors | {"output.weight": _with_unit_rows(head)})
+        second = head is not None and head.rows >= SECOND_VOCABULARY
+        if head and second and not checkpoint.metadata.get(UNIT_HEAD):
+            tensors = checkpoint.tensors | {"output.weight": _with_unit_rows(head)}
+            checkpoint = replace(checkpoint, tensors=tensors, metadata={**checkpoint.metadata, UNIT_HEAD: True})
         sampling = {"temp": 0.3, "top_k": 5, "top_p": 0.85, "penalty_repeat": 1.05 if second else 1.1}
         return with_defaults(checkpoint, "baichuan", sampling | {"penalty_last_n": -1})
 
@@ -57,14 +59,15 @@ class Baichuan(Family):
 
 
 def _with_unit_rows(head: Tensor) -> Tensor:
-    """Baichuan2 scales each row of its head to unit length. chatglm.cpp's files have that done, and others do not."""
+    """Baichuan2 scales each row of its head to unit length. Some files have that done, and others do not."""
 
     def normalize(rows: Floats) -> Floats:
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)  # type: ignore[no-any-return]
 
     check_types({"output.weight": head})
-    lengths = np.linalg.norm(head.take(list(range(0, head.rows, head.rows // 16))), axis=1)
-    return head if np.allclose(lengths, 1, atol=0.05) else views.mapped(head, normalize, half=True)
+    lengths = (np.linalg.norm(head.decode(slab), axis=1) for slab in head.scan())
+    is_done = all(np.allclose(each[each > 0], 1, atol=0.05) for each in lengths)
+    return head if is_done else views.mapped(head, normalize, half=True)
 
 
 def _slopes(heads: int, bias: float) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""Vectors as JSON Lines or .npy, in a file that appears only when it is whole and whose making can be resumed.
+"""Results as JSON Lines or .npy, in a file that appears only when it is whole and whose making can be resumed.
 
 Until then there is a folder NAME.partial with the rows so far and a note of how far they can be trusted. The note is
 written after the rows that it counts are on the disk, so a kill or a full disk at any moment costs a few seconds' work.
@@ -10,20 +10,18 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
-from pydantic_core import to_json
 
-from rushlight.api.embedding.embedder import Cuts, Embedder, Embedding, EmbedSettings, Input, numbered
-from rushlight.api.embedding.records import Record, can_hold_vectors
-from rushlight.api.runtime import Runtime, Stamp
+from rushlight.api.records import Cuts, Record
+from rushlight.api.runtime import Stamp
 from rushlight.api.validation import validate
 from rushlight.errors import RushlightError, log
 from rushlight.files import replacing
@@ -32,9 +30,12 @@ NPY_HEADER_BYTES = 128  # NumPy pads the header of any matrix to this; it stays 
 SECONDS_BETWEEN_NOTES = 2
 
 
-def json_line(record: Record, result: Embedding) -> bytes:
-    data = {**record.carried, "embedding": result.vector.tolist(), "tokens": result.tokens}
-    return to_json(data | {"truncated": result.cut_tokens > 0}, ensure_ascii=True) + b"\n"
+class Row(NamedTuple):
+    record: Record
+    data: bytes
+    width: int = 0  # of a vector
+    cut_tokens: int = 0
+    failed: bool = False
 
 
 @dataclass
@@ -46,10 +47,11 @@ class Note:
     size: NonNegativeInt = 0  # of their rows, in bytes
     width: NonNegativeInt = 0
     cuts: Cuts = field(default_factory=Cuts)
+    failed: NonNegativeInt = 0
 
 
-class VectorFile:
-    """Made by `writing_vectors`. `records` are the inputs that are still to be done."""
+class RowFile:
+    """Made by `resuming`. `records` are the inputs that are still to be done."""
 
     def __init__(
         self, path: Path, folder: Path, rows: BinaryIO, source: Iterable[Record], rereadable: bool, fresh: Note
@@ -96,24 +98,24 @@ class VectorFile:
     def _digest(self, record: Record) -> None:
         self.digest.update(ascii((record.text, record.carried)).encode())
 
-    def write(self, results: Iterator[tuple[Record, Embedding]]) -> None:
+    def write(self, rows: Iterator[Row]) -> None:
         """A failure while waiting for a result keeps every row. One in the middle of a row goes back to the note."""
         while True:
             try:
-                record, result = next(results)
+                row = next(rows)
             except StopIteration:
                 return
             except (RushlightError, KeyboardInterrupt):
                 if self.note.cuts.inputs:
                     self._save()
                 raise
-            self._add(record, result)
+            self._add(row)
 
-    def _add(self, record: Record, result: Embedding) -> None:
-        self.rows.write(result.vector.astype("<f4").tobytes() if self.is_npy else json_line(record, result))
-        self._digest(record)
-        self.note.width = result.vector.shape[-1]
-        self.note.cuts.note(result.cut_tokens, record.place)
+    def _add(self, row: Row) -> None:
+        self.rows.write(row.data)
+        self._digest(row.record)
+        self.note.width, self.note.failed = row.width, self.note.failed + row.failed
+        self.note.cuts.note(row.cut_tokens, row.record.place)
         if time.monotonic() - self.noted_at > SECONDS_BETWEEN_NOTES:
             self._save()
 
@@ -136,58 +138,28 @@ class VectorFile:
         os.fsync(self.rows.fileno())
 
 
-@dataclass(frozen=True)
-class _Numbered:
-    texts: Iterable[Input]
-
-    def __iter__(self) -> Iterator[Record]:
-        return (Record(text, index, f"input {index}", {}) for index, text in enumerate(self.texts))
-
-
-def embed_to_file(
-    runtime: Runtime, texts: Iterable[Input], name: str | os.PathLike[str], settings: Mapping[str, Any]
-) -> int:
-    path, embedder, model = Path(name), Embedder(runtime, settings), runtime.engine.model
-    if not can_hold_vectors(path):
-        raise RushlightError(f"the vectors need a file that ends in .npy or .jsonl, not {path}")
-    if embedder.pooling == "none" and path.suffix.lower() == ".npy":
-        raise RushlightError('the pooling "none" gives a vector for each token, which only JSON Lines can hold')
-    options = {name: runtime.origin.get(name) for name in ("context", "quantize")}
-    options |= {"backend": model.ops.name, "cache_type": model.layout.cache_type}
-    options |= {name: settings.get(name) for name in EmbedSettings.__annotations__}
-    source = _Numbered([texts] if isinstance(texts, str) else texts)
-    with writing_vectors(path, source, not isinstance(texts, Iterator), runtime.file_stamps, options) as file:
-        ahead, behind = itertools.tee(file.records)
-        results = numbered(embedder(record.text for record in ahead), "input", file.note.cuts.inputs)
-        file.write((next(behind), result) for result in results)
-    file.note.cuts.report()
-    return file.note.cuts.inputs
-
-
 @contextmanager
-def writing_vectors(
+def resuming(
     path: Path, source: Iterable[Record], rereadable: bool, files: list[Stamp], options: Mapping[str, Any]
-) -> Iterator[VectorFile]:
-    """`options` are the arguments of `load` and the settings. With the model's files, they decide every vector."""
+) -> Iterator[RowFile]:
+    """`options` are the arguments of `load` and the settings. With the model's files, they decide every row."""
     incidental = ("model", "lora", "threads", "truncate", "keep")
     recipe = {name: value for name, value in options.items() if name not in incidental}
     recipe |= {"files": files, "version": version("rushlight")}
-    cutting = ascii((bool(options["truncate"]), options["keep"]))
+    cutting = ascii((bool(options.get("truncate")), options.get("keep")))
     folder = path.with_name(f"{path.name}.partial")
     fresh = Note(1, hashlib.sha256(ascii(sorted(recipe.items())).encode()).hexdigest(), cutting)
     try:
         folder.mkdir(exist_ok=True)
-        with FileLock(folder / "lock", blocking=False):
+        with ExitStack() as afterwards, FileLock(folder / "lock", blocking=False):
+            afterwards.callback(_tidy, folder)  # once the lock is released, as Windows deletes no open file
             (folder / "rows").touch()
-            try:
-                with (folder / "rows").open("r+b") as rows:
-                    file = VectorFile(path, folder, rows, source, rereadable, fresh)
-                    yield file
-                    file.finish()
-                (folder / "rows").replace(path)
-                file.note_path.unlink(missing_ok=True)
-            finally:
-                _tidy(folder)
+            with (folder / "rows").open("r+b") as rows:
+                file = RowFile(path, folder, rows, source, rereadable, fresh)
+                yield file
+                file.finish()
+            (folder / "rows").replace(path)
+            file.note_path.unlink(missing_ok=True)
     except Timeout:
         raise RushlightError(f"another process is writing {path}") from None
     except OSError as error:
