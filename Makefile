@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST = $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
-.PHONY: chat test lint
+.PHONY: chat test quick lint
 
 chat: .venv/installed
 	@$(BIN)/rushlight chat
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(PYTEST) $(TESTS)
+
+quick: .venv/installed-dev
+	$(PYTEST) -m 'not (slow or ray or large)' $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -17,9 +21,10 @@ lint: .venv/installed-dev
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip install -q --python .venv -e .
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/uv pip install -q --python .venv -e '.[dev]'
 	@touch $@

@@ -156,10 +156,10 @@ def _online(repository: str, tag: str | None, work: Callable[[str, str | None], 
 
 
 def _listing(repository: str) -> dict[str, int]:
-    import huggingface_hub as hub
+    from huggingface_hub.hf_api import RepoFile, list_repo_tree
 
-    entries = hub.list_repo_tree(repository, recursive=True)
-    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+    entries = list_repo_tree(repository, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def _snapshot(repository: str, names: list[str], listing: Collection[str]) -> Path:

@@ -32,12 +32,13 @@ def answers(model, backend="numpy", ids=IDS, context=None):
     transformer = build(model, backend, context)
     run = transformer.hidden if transformer.spec.kind == "encoder" else transformer.logits
     runs = transformer.spec.bidirectional(len(ids))
-    return run([SequenceInput(transformer.new_state(), list(ids), outputs=len(ids), bidirectional=runs)]).copy()
+    sequence = SequenceInput(transformer.new_state(), list(ids), outputs=len(ids), bidirectional=runs)
+    return transformer.ops.read(run([sequence])).copy()
 
 
 def extend(model, state, ids, outputs=1, **more):
     """The logits of the last rows of `ids`, which go on from the state and are committed to it."""
-    logits = model.logits([SequenceInput(state, ids, outputs=outputs, **more)]).copy()
+    logits = model.ops.read(model.logits([SequenceInput(state, ids, outputs=outputs, **more)])).copy()
     state.commit()
     return logits
 

@@ -27,6 +27,24 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def adapter():
+    pytest.importorskip("wgpu", reason="the gpu extra is not installed")
+    from rushlight.core.backends.gpu.device import adapters
+
+    if not adapters():
+        assert "RUSHLIGHT_TEST_GPU" not in os.environ, "an adapter was promised"
+        pytest.skip("there is no WebGPU adapter; Debian's mesa-vulkan-drivers has one in software")
+    return adapters()[0]
+
+
+@pytest.fixture(scope="session", params=["numpy", "native", pytest.param("gpu", marks=pytest.mark.gpu)])
+def any_backend(request):
+    if request.param == "gpu":
+        request.getfixturevalue("adapter")
+    return request.param
+
+
 @pytest.fixture
 def no_bytecode(monkeypatch):
     """For a child under a file size limit: Python would cut its .pyc files short, and every later import would fail."""

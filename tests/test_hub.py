@@ -154,7 +154,7 @@ def test_an_interrupted_download_is_finished_and_then_needs_no_network(hub, tmp_
     hub.stalls = "model.safetensors"
     with hub.start("owner/name") as process:
         stalled = hub.stalled.wait(60)
-        while not sum(path.stat().st_size for path in tmp_path.rglob("*.incomplete")) >= 2 << 20:
+        while stalled and not sum(path.stat().st_size for path in tmp_path.rglob("*.incomplete")) >= 2 << 20:
             time.sleep(0.01)
         process.kill()
     assert stalled

@@ -20,6 +20,8 @@ from rushlight.errors import RushlightError
 class Speed:
     tokens_per_s: float  # the median run
     milliseconds_per_token: dict[str, float]  # by kind of step, slowest first; empty unless profiled
+    dispatches_per_token: float = 0.0  # on the processor, the steps between which its threads wait for one another
+    host_milliseconds_per_token: float | None = None  # that the calling thread works, where a GPU does the arithmetic
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,14 @@ class _Runs:
     def measure(self, prefilled: int, decoded: int, sequences: int) -> Speed:
         engine, ops = self.runtime.engine, self.runtime.engine.model.ops
         tokens, rates, steps, seconds = (decoded or prefilled) * sequences, [], Counter[str](), 0.0
+        dispatches, host_seconds = ops.dispatches, 0.0
         for _ in range(self.repeats):
             engine.forget()
             engine.remember(self.cached)
             prompts = [self.cached.keys.tolist() + self._random_ids(prefilled) for _ in range(sequences)]
             streams = [self._stream(ids, decoded or 1) for ids in prompts]
             ops.profile = steps if self.profile else None
-            started = time.perf_counter()
+            started, worked = time.perf_counter(), time.thread_time()
             try:
                 for stream in streams:
                     for _ in stream:
@@ -81,11 +84,13 @@ class _Runs:
             finally:
                 elapsed, ops.profile = time.perf_counter() - started, None
             rates.append(tokens / elapsed)
-            seconds += elapsed
+            seconds, host_seconds = seconds + elapsed, host_seconds + time.thread_time() - worked
         if steps:
             steps["Python and sampling"] = round(seconds * 1e9) - steps.total()
         shares = {label: nanoseconds / 1e6 / tokens / self.repeats for label, nanoseconds in steps.most_common()}
-        return Speed(statistics.median(rates), shares)
+        count = tokens * self.repeats
+        host = 1000 * host_seconds / count if ops.name == "gpu" else None
+        return Speed(statistics.median(rates), shares, (ops.dispatches - dispatches) / count, host)
 
     def _stream(self, ids: list[int], count: int) -> Stream:
         return start_stream(self.runtime, ids, {"max_tokens": count, "ignore_eos": True, "seed": 0})

@@ -65,7 +65,7 @@ def describe(
     except RushlightError as error:
         return _contents(checkpoint, {"problem": str(error)})
     if preset:
-        types = plan_for(checkpoint.tensors, spec, preset).types
+        types = plan_for(checkpoint.tensors, spec, preset, informed=True).types
         retyped = {name: replace(tensor, type=types[name]) for name, tensor in checkpoint.tensors.items()}
         checkpoint = replace(checkpoint, tensors=retyped)
     return _contents(checkpoint, maths)

@@ -7,18 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from pydantic import NonNegativeInt
+
 from rushlight.api.generation.settings import checked
 from rushlight.api.model import Model
+from rushlight.api.placement import placed
 from rushlight.api.runtime import Origin, Runtime, stamps
 from rushlight.api.validation import validate
 from rushlight.config import PATH_KEYS, read_config
 from rushlight.core.backends import open_backend
 from rushlight.core.backends.state import CacheType
 from rushlight.core.engine.engine import Engine
-from rushlight.core.engine.speculation import Drafter, DraftModel, PromptLookup
+from rushlight.core.engine.speculation import Drafter, DraftModel, MultiTokenPrediction, PromptLookup
 from rushlight.core.formats import open_checkpoint, with_adapter
 from rushlight.core.models.families import configure
-from rushlight.core.models.transformer import Transformer
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError, log
 from rushlight.hub import open_header, resolve_model
@@ -65,6 +67,8 @@ def load(
     speculate: bool = True,
     mmproj: Name | None = None,
     image_tokens: int | None = None,
+    gpu_layers: int | None = None,
+    device: str | int | None = None,
 ) -> Model:
     """Open a GGUF file, a chatglm.cpp .bin, a Hugging Face folder, a hub id such as "owner/name:Q4_K_M", or a name.
 
@@ -72,6 +76,9 @@ def load(
     """
     started, name = time.perf_counter(), model_name(model)
     check_cache_type(cache_type)
+    gpu_layers = validate(NonNegativeInt | None, gpu_layers, "gpu_layers")
+    if backend != "gpu" and (gpu_layers, device) != (None, None):
+        raise RushlightError("--gpu-layers and --device are for --backend gpu")
     if draft is not None and not speculate:
         raise RushlightError("a draft model is of no use with speculation switched off")
     target, brings = look_up(name)
@@ -94,17 +101,20 @@ def load(
 
         open_tower(Path(origin["mmproj"]), spec)
     tokenizer = load_tokenizer(checkpoint.metadata)
-    ops = open_backend(backend, threads)
+    ops = open_backend(backend, threads, device)
     if "quantize" in origin:
         from rushlight.core.quant import quantize_checkpoint
 
         checkpoint = quantize_checkpoint(checkpoint, spec, origin["quantize"], threads)
     new_drafter: Callable[[], Drafter] | None = PromptLookup if speculate else None
+    place = partial(placed, ops, cache_type=cache_type, context=origin.get("context"))
     if draft is not None:
         small = open_model(draft)
         _require_same_tokens(tokenizer, load_tokenizer(small.metadata))
-        new_drafter = partial(DraftModel, Transformer(ops, configure(small), small.tensors, cache_type))
-    engine = Engine(Transformer(ops, spec, checkpoint.tensors, cache_type), new_drafter)
+        new_drafter = partial(DraftModel, place(configure(small), small.tensors))
+    transformer = place(spec, checkpoint.tensors, gpu_layers=gpu_layers, mtp=speculate and draft is None)
+    engine = Engine(transformer, partial(MultiTokenPrediction, transformer) if transformer.predictor else new_drafter)
+    ops = transformer.ops
     log.info(
         "loaded %s in %.2f s: %s, context %d, %s backend (%s), %d threads",
         *(name, time.perf_counter() - started, spec.family, spec.context, ops.name, ops.isa, ops.threads),

@@ -32,7 +32,7 @@ def bench(
     if profile and model.backend != "native":
         raise typer.BadParameter("--profile needs the native backend")
 
-    measured = model.load().benchmark(
+    measured = model.load(speculate=False).benchmark(
         prompt_tokens=prompt_tokens,
         gen_tokens=gen_tokens,
         depth=depth,
@@ -52,6 +52,15 @@ def bench(
             result |= {f"{key}_profile_ms": steps} if profile else {}
             lines.append(f"{title}: {speed.tokens_per_s:.1f} tokens/s")
             lines += [f"{ms:9.4f} ms {ms / sum(steps.values()):6.1%}  {label}" for label, ms in steps.items()]
+    if decode := measured.decode:
+        result["dispatches_per_token"] = decode.dispatches_per_token
+        if (host := decode.host_milliseconds_per_token) is not None:
+            result["host_ms_per_token"] = host
+            lines.append(
+                f"for each token generated: {decode.dispatches_per_token:.0f} dispatches, {host:.2f} ms on the host"
+            )
+        elif profile:
+            lines.append(f"barriers for each token generated: {decode.dispatches_per_token:.0f}")
     if json:
         output.write_json(result)
     else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from rushlight.cli import output
+from rushlight.cli.inputs import at_most_one
 from rushlight.cli.options import Json, ModelArgument, ModelOptions, option
 from rushlight.cli.output import size_text, write_table
 
@@ -13,6 +14,7 @@ def info(
     name: ModelArgument = None,
     tensors: Annotated[bool, option("--tensors", help="List each tensor with its type and shape.")] = False,
     metadata: Annotated[bool, option("--metadata", help="List the header's keys and values.")] = False,
+    devices: Annotated[bool, option("--devices", help="List the GPUs instead of describing a model.")] = False,
     json: Json = False,
 ) -> None:
     """Describe a model without loading it.
@@ -22,6 +24,12 @@ def info(
 
     Only the header is read. Names are GGUF's, whatever the format of the file.
     """
+    if devices:
+        at_most_one(
+            {"--devices": devices, "a model": model.named(name).model, "--tensors": tensors, "--metadata": metadata}
+        )
+        _list_devices(json)
+        return
     from rushlight.api.info import info as describe
 
     facts = describe(
@@ -43,6 +51,16 @@ def info(
     if tensors:
         output.write_line()
         write_table((each["name"], each["type"], each["shape"], size_text(each["bytes"])) for each in facts["tensors"])
+
+
+def _list_devices(json: bool) -> None:
+    from rushlight.core.backends.gpu.device import adapters, choose_adapter
+
+    choose_adapter(None)  # which says so if there is none
+    for adapter in adapters() if json else ():
+        output.write_json(adapter._asdict())
+    if not json:
+        write_table(adapters())
 
 
 def _summary(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -60,8 +60,16 @@ class LoadOptions:
         int | None, _model("--threads", "-t", metavar="N", help="Default: one for each core that may be used.")
     ] = None
     backend: Annotated[
-        Literal["native", "numpy"], _model(help="native (the default) is fast; numpy is the plain reference.")
+        Literal["native", "numpy", "gpu"],
+        _model(help="native (the default) is the processor; gpu needs the gpu extra; numpy is the plain reference."),
     ] = "native"
+    gpu_layers: Annotated[
+        int | None, _model(metavar="N", min=0, help="Layers for the GPU to run. Default: as many as fit.")
+    ] = None
+    device: Annotated[
+        str | None,
+        _model(metavar="N|NAME", help="Which GPU, of those that `info --devices` lists. Default: the first."),
+    ] = None
     context: Annotated[
         int | None, _model("--context", "-c", metavar="N", help="Tokens of prompt and reply. Default: the model's.")
     ] = None
@@ -86,6 +94,8 @@ class LoadOptions:
         """For `rushlight.load`. As in other engines, 0 threads or a context of 0 asks for the default."""
         return {
             "backend": self.backend,
+            "gpu_layers": self.gpu_layers,
+            "device": self.device,
             "threads": self.threads or None,
             "context": self.context or None,
             "lora": self.lora,
@@ -126,7 +136,7 @@ class WriterOptions:
         str | None, _model(metavar="MODEL", help="A smaller model that drafts ahead. The output stays the same.")
     ] = None
     no_speculate: Annotated[
-        bool, _model("--no-speculate", help="No speculative decoding from text that has been seen before.")
+        bool, _model("--no-speculate", help="No speculative decoding. The output stays the same.")
     ] = False
 
     mmproj: Annotated[

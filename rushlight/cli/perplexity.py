@@ -89,7 +89,8 @@ def perplexity(
             text, method=method, window=window, stride=stride, chunks=chunks, against=reference, watch=watch
         )
     if json:
-        output.write_json({key: value for key, value in asdict(result).items() if value is not None})
+        named = {"model": loaded.name, "text": source_name(file), "against": against, **asdict(result)}
+        output.write_json({key: value for key, value in named.items() if value is not None})
         return
     if show:
         _show(loaded, str(text), scored)

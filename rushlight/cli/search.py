@@ -43,7 +43,9 @@ def search(
     rerank = rerank or rerank_model is not None
     found = passages.best(embedder.embed(query, **settings), max(4 * top, FEWEST_RERANKED) if rerank else top)
     if rerank:
-        reranker = load(model_name(rerank_model, "rerank"), backend=model.backend, threads=given["threads"])
+        reranker = load(
+            model_name(rerank_model, "rerank"), **{key: given[key] for key in ("backend", "threads", "device")}
+        )
         ranking = reranker.rerank(query, [passage.text for _, passage in found], top=top, truncate=True)
         found = [(ranked.score, found[ranked.index][1]) for ranked in ranking]
     for score, passage in found:

@@ -85,7 +85,7 @@ def _offers(
 
     arguments = loading.arguments() | writer.arguments()
     shared: dict[str, Any] = arguments | dict.fromkeys(("lora", "draft", "template", "mmproj"))
-    plain = {key: arguments[key] for key in ("backend", "threads")}
+    plain = {key: arguments[key] for key in ("backend", "threads", "gpu_layers", "device")}
     offers = [Offer.of(load(name, **plain), role) for role, name in roles.items() if name]
     if not names and (os.environ.get("RUSHLIGHT_MODEL") or (everything and read_config().defaults.get("chat"))):
         names = [model_name(None)]

@@ -37,6 +37,7 @@ class _Worker:
         self.owner = os.getpid()
         self._largest = 0  # memory that an earlier request needed may not have been given back
         self._process = psutil.Popen([sys.executable, "-P", script], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        self._watched: list[psutil.Process] = []
 
     def is_usable(self) -> bool:
         return self.owner == os.getpid() and self._process.poll() is None
@@ -56,13 +57,16 @@ class _Worker:
         memory = MEMORY + MEMORY_PER_BYTE * self._largest
         thread = threading.Thread(target=exchange, daemon=True)
         with suppress(psutil.Error):
+            if not self._watched:  # its start is not the template's doing
+                self._process.stdout.readline()
+                self._watched = self._processes()
             start = self._seconds_used()
             thread.start()
             thread.join(_WATCH_SECONDS)
             while thread.is_alive():
                 if self._seconds_used() - start > seconds:
                     raise OverrunError(f"the chat template was stopped after running for {seconds:.0f} seconds")
-                if sum(each.memory_info().rss for each in self._processes()) > memory:
+                if sum(each.memory_info().rss for each in self._watched) > memory:
                     raise OverrunError(f"the chat template was stopped after using {memory >> 20} MB of memory")
                 thread.join(_WATCH_SECONDS)
         if not answers or not answers[0].endswith(b"\n"):
@@ -70,7 +74,7 @@ class _Worker:
         return json.loads(answers[0])
 
     def _seconds_used(self) -> float:
-        return float(sum(sum(each.cpu_times()[:2]) for each in self._processes()))  # user and system
+        return float(sum(sum(each.cpu_times()[:2]) for each in self._watched))  # user and system
 
     def _processes(self) -> list[psutil.Process]:
         """In a virtual environment on Windows, python.exe only launches the interpreter."""

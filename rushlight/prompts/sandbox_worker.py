@@ -69,6 +69,7 @@ def answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, st
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and is the parent's affair
+    print("ready", flush=True)
     for line in sys.stdin.buffer:
         faulthandler.dump_traceback_later(LAST_RESORT_SECONDS, exit=True)
         result = answer(*json.loads(line))

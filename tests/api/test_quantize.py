@@ -8,6 +8,10 @@ import struct
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -17,11 +21,13 @@ import pytest
 
 import rushlight
 from rushlight.api.loading import open_model
-from rushlight.api.quantizing import model_files
+from rushlight.api.quantizing import calibration, model_files
 from rushlight.api.quantizing.calibration_text import builtin_text
 from rushlight.api.quantizing.quantize import parse_size
 from rushlight.core.formats import open_checkpoint
-from rushlight.core.quant.presets import NAMES
+from rushlight.core.models.families import configure
+from rushlight.core.quant.presets import NAMES, plan_for
+from rushlight.core.tensors.tensor import Tensor
 from rushlight.errors import RushlightError
 from rushlight.tokenizers import load_tokenizer
 from tests.checkpoints import BINS, FAMILIES, answers, assert_matches, copy_case
@@ -259,3 +265,111 @@ def test_a_notice_stands_whole_above_the_progress_bar(out):
 
 def test_the_help_names_every_type():
     assert set(NAMES) <= set(re.findall(r"\w+", quantize("--help").out))
+
+
+def test_several_files_share_one_calibration_and_get_a_table(tmp_path, text, monkeypatch):
+    writing = mock.Mock(wraps=calibration.own_text)
+    monkeypatch.setattr(calibration, "own_text", writing)
+    size = rushlight.quantize(TINY, tmp_path / "a.gguf", type="Q5_0", dry_run=True).bytes
+    learning = "--calibrate", "auto", "--calibrate", text, "--chunks", 12
+    shown = quantize(
+        TINY, tmp_path / "m-{type}.gguf", "--type", "q8_0", "--type", "Q4_0", "--size", size, *learning
+    ).out
+    head, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in shown.splitlines() if line[:2] == "| "
+    )
+    assert head[:3] == ["File", "MB", "Bits a weight"]
+    assert head[3:] == [f"KL, {kind}" for kind in ("prose", "code", "chat", "arithmetic", "languages", "text.txt")]
+    assert [row[0] for row in rows] == ["m-Q8_0.gguf", "m-Q4_0.gguf", f"m-{size}.gguf"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(row[0] for row in rows)
+    assert float(rows[0][3]) <= float(rows[2][3]) <= float(rows[1][3])
+    assert writing.call_count == 1
+    quantize(TINY, tmp_path / "alone.gguf", "--type", "Q4_0", *learning, "-t", 2)
+    assert (tmp_path / "alone.gguf").read_bytes() == (tmp_path / "m-Q4_0.gguf").read_bytes()
+
+
+def test_a_second_type_with_one_name_is_not_dropped_in_silence(out):
+    done = quantize(TINY, out, "--type", "Q8_0", "--type", "Q4_0", "--json")
+    assert (done.json["name"], "only the last one counts" in done.err) == ("Q4_0", True)
+    with pytest.raises(RushlightError, match="one name"):
+        rushlight.quantize(TINY, out, type=["Q8_0", "Q4_0"], force=True)
+
+
+@posix
+def test_a_killed_run_goes_on_from_its_block(tmp_path, out):
+    source, options = FAMILIES.parent / "vision" / "qwen35", {"type": "Q4_0", "calibrate": "auto", "chunks": 4}
+    kill = "lambda *now: now[:2] == ('calibrating', 2) and os.kill(os.getpid(), 9)"
+    script = f"import os, rushlight; rushlight.quantize({str(source)!r}, {str(out)!r}, progress={kill}, **{options})"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
+    stages = []
+    rushlight.quantize(source, out, progress=lambda *now: stages.append(now[:2]), **options)
+    assert stages[0] == ("calibrating", 2)
+    assert not list(tmp_path.glob(".*"))
+    rushlight.quantize(source, whole := tmp_path / "whole.gguf", **options)
+    assert out.read_bytes() == whole.read_bytes()
+
+
+def test_the_model_card_and_meta_go_into_the_header(out):
+    folder = with_vocabulary("llama", out)
+    card = "\ufeff---\nlicense: mit\nlanguage:\n- en\n- no\nbase_model: some/base-1B\n---\n# Title\n"
+    (folder / "README.md").write_bytes(card.replace("\n", "\r\n").encode())
+    meta = ["general.version=1.0", "general.tags=a, b", "llama.rope.freq_base=500", "my.number=3", "general.name=x=y"]
+    assert quantize(folder, out, *(part for entry in meta for part in ("--meta", entry))).status == 0
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(out).fields.items()}
+    expected = {"license": "mit", "languages": ["en", "no"], "base_model.count": 1, "base_model.0.organization": "some"}
+    expected |= {"version": "1.0", "tags": ["a", "b"], "name": "x=y"}
+    assert {key: fields[f"general.{key}"] for key in expected} == expected
+    assert re.fullmatch(r"\d+K", fields["general.size_label"])
+    assert (repr(fields["llama.rope.freq_base"]), fields["my.number"]) == ("500.0", 3)
+    for entry, cause in ("llama.block_count=many", "must be like"), ("general.alignment=8", "cannot be set"):
+        assert cause in quantize(folder, out, "--force", "--meta", entry).refusal()
+    assert "no tensor blk.2" in quantize(folder, out, "--force", "--meta", "llama.block_count=3").refusal()
+
+
+def test_split_files_open_as_the_whole(tmp_path, out):
+    report = rushlight.quantize(TINY, tmp_path / "part.gguf", type="F32", split="40kB")
+    rushlight.quantize(TINY, out, type="F32")
+    count = len(report.files)
+    assert [Path(name).name for name in report.files] == [f"part-{n + 1:05}-of-{count:05}.gguf" for n in range(count)]
+    parts = [gguf.GGUFReader(name) for name in report.files]
+    assert all(part.data.nbytes <= 40_000 or len(part.tensors) <= 1 for part in parts)
+    assert [part.fields["split.no"].types for part in parts] == [[gguf.GGUFValueType.UINT16]] * count
+    np.testing.assert_array_equal(answers(Path(report.files[0])), answers(out))
+    with pytest.raises(RushlightError, match="exists"):
+        rushlight.quantize(TINY, tmp_path / "part.gguf", type="F32", split="40kB")
+
+
+def test_a_saved_importance_matrix_has_the_sums_of_squares(tmp_path, out):
+    source = FAMILIES.parent / "vision" / "qwen3-vl-moe"
+    rushlight.quantize(source, out, type="Q8_0", chunks=5, save_imatrix=tmp_path / "imatrix.gguf")
+    reader = gguf.GGUFReader(tmp_path / "imatrix.gguf")
+    stored, spec = {tensor.name: tensor.data for tensor in reader.tensors}, rushlight.load(out).runtime.spec
+    tokens = reader.fields["imatrix.chunk_count"].contents() * reader.fields["imatrix.chunk_size"].contents()
+    assert stored["blk.0.ffn_down_exps.weight.counts"].sum() == tokens * spec.experts_used
+    normed = stored["blk.0.attn_q.weight.in_sum2"] / open_model(out).tensors["blk.0.attn_norm.weight"].floats() ** 2
+    assert normed.mean() == pytest.approx(tokens, rel=0.01)  # RMSNorm leaves a mean square of one
+    assert quantize(source, out, "--force", "--imatrix", tmp_path / "imatrix.gguf").status == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "query", "value", "output", "down"),
+    [  # from llama.cpp's llama-quant.cpp, for a late layer with four query heads to each key head
+        ("IQ3_M", "IQ3_S", "Q4_K", "Q4_K", "IQ3_S"),
+        ("IQ3_XXS", "IQ2_S", "Q4_K", "IQ3_S", "IQ3_XXS"),
+        ("IQ2_M", "IQ2_S", "Q4_K", "IQ3_S", "IQ2_S"),
+        ("IQ2_S", "IQ2_XS", "Q4_K", "IQ3_S", "IQ2_XS"),
+        ("IQ2_XXS", "IQ2_XXS", "Q4_K", "IQ2_XXS", "IQ2_XXS"),
+    ],
+)
+def test_the_smallest_mixes_and_their_need_of_importance(preset, query, value, output, down):
+    names = [f"blk.1.{role}.weight" for role in ("attn_q", "attn_v", "attn_output", "ffn_down")]
+    tensors = dict.fromkeys(names, Tensor.from_floats(np.zeros((2, 256))))
+    spec = replace(configure(open_model(TINY)), heads=4, kv_heads=1)
+    assert [kind.name for kind in plan_for(tensors, spec, preset, informed=True).types.values()] == [
+        query,
+        value,
+        output,
+        down,
+    ]
+    with nullcontext() if preset == "IQ3_M" else pytest.raises(RushlightError, match="--calibrate auto"):
+        plan_for(tensors, spec, preset)

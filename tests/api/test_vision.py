@@ -57,8 +57,8 @@ def converted(case, folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_folder_matches_transformers(case, backend):
-    assert_matches(case, rushlight.load(DATA / case, backend=backend, threads=1))
+def test_a_folder_matches_transformers(case, any_backend):
+    assert_matches(case, rushlight.load(DATA / case, backend=any_backend, threads=1))
 
 
 @pytest.mark.parametrize("case", CASES)

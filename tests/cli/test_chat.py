@@ -343,7 +343,7 @@ def test_run_opens_a_chat_with_ollamas_habits(home, tmp_path):
 def test_a_picture_by_command_or_dropped(home, tmp_path):
     blotches(30, 20).save(path := tmp_path / "my page.png")
     terminal = Terminal("-n", 1, "-m", BINS.with_name("vision") / "qwen3-vl", columns=200)
-    terminal.type(f"/image {path}\r", then="alone.\n>")
+    terminal.type(f"/image {path}\r", then="message.\n>")
     terminal.send("what")
     terminal.send(f"'{path}' and now")
     terminal.leave()

@@ -49,7 +49,7 @@ def logits_in_chunks(model, sizes, company=0):
     for size in sizes:
         batch = [SequenceInput(other, random_ids(other.length + 1 + n % 3, n)) for n, other in enumerate(others)]
         batch.append(SequenceInput(state, IDS, state.length + size, outputs=size))
-        rows.append(model.logits(batch)[-size:].copy())
+        rows.append(model.ops.read(model.logits(batch))[-size:].copy())
         for sequence in batch:
             sequence.state.commit()
     return np.vstack(rows)

@@ -12,6 +12,8 @@ import gguf
 import numpy as np
 
 TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+TYPES += ("MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
+EVEN = np.ones(1024, np.float32)  # for the types that must be given an importance
 RECORD = Path(__file__).parents[1] / "data" / "block_errors.json"
 
 
@@ -37,9 +39,10 @@ def main(library):
     record = {name: {} for name in TYPES}
     for name, errors in record.items():
         kind = gguf.GGMLQuantizationType[name]
+        importance = EVEN.ctypes.data if name in ("IQ2_XS", "IQ2_XXS") else None
         for case, weights in seeded_weights().items():
             stored = np.zeros(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
-            quantize(kind, weights.ctypes.data, stored.ctypes.data, 0, *weights.shape, None)
+            quantize(kind, weights.ctypes.data, stored.ctypes.data, 0, *weights.shape, importance)
             errors[case] = squared_error(weights, stored, kind)
     RECORD.write_text(json.dumps(record, indent=1) + "\n")
 

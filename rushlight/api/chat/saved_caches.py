@@ -80,7 +80,7 @@ def _read(runtime: Runtime, path: Path) -> Prefix:
 def _identity(runtime: Runtime) -> bytes:
     """All that the numbers in a state depend on, apart from the ids."""
     model = runtime.engine.model
-    facts = runtime.file_stamps, runtime.origin.get("quantize"), model.spec, model.layout, model.ops.fingerprint
+    facts = runtime.file_stamps, runtime.origin.get("quantize"), model.spec, model.fingerprint
     return hashlib.sha256(repr(facts).encode()).digest()
 
 

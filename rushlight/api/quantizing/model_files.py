@@ -4,13 +4,18 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gguf
+import numpy as np
 
+from rushlight.api.quantizing.model_card import card_keys, with_meta
 from rushlight.core.formats.chatglm_bin_writer import bin_contents
-from rushlight.core.formats.gguf_writer import gguf_contents
+from rushlight.core.formats.gguf_writer import gguf_contents, split_contents
+from rushlight.core.models.families import configure
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant.presets import SHORT_NAMES, TABLE
 from rushlight.core.tensors import views
@@ -21,22 +26,32 @@ from rushlight.files import remove_leftovers, replacing
 from rushlight.tokenizers import gguf_vocabulary, load_tokenizer, tokenizer_blob
 
 Contents = list[bytes | Tensor]
-Format = Callable[[Mapping[str, Tensor]], Contents]
+Format = Callable[[Mapping[str, Tensor], str | None], list[Contents]]  # from the tensors and their preset to each file
 
 
-def gguf_format(source: Checkpoint, spec: ModelSpec, preset: str | None) -> Format:
-    """With no preset, the file is labelled by the type that takes most of it."""
+def gguf_format(source: Checkpoint, spec: ModelSpec, meta: Mapping[str, Any], split: int | None) -> Format:
+    """With no preset, a file is labelled by the type that takes most of it."""
     kept = {key: value for key, value in source.metadata.items() if not key.startswith(("tokenizer.", "quantize."))}
-    vocabulary = gguf_vocabulary(source.metadata, spec.vocab_size)
+    metadata = with_meta(kept | card_keys(source) | gguf_vocabulary(source.metadata, spec.vocab_size), meta)
+    if any(key.startswith(f"{spec.family}.") for key in meta):
+        configure(replace(source, metadata=metadata))  # which refuses settings that do not fit the tensors
 
-    def contents(tensors: Mapping[str, Tensor]) -> Contents:
+    def contents(tensors: Mapping[str, Tensor], preset: str | None) -> list[Contents]:
         sizes = sum((Counter({tensor.type.name: tensor.nbytes}) for tensor in tensors.values()), Counter[str]())
         name = preset or max(sizes, key=sizes.__getitem__)
-        label = gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{SHORT_NAMES.get(name, name)}"]
+        name = {"MXFP4": "MXFP4_MOE", **SHORT_NAMES}.get(name, name)
+        label = gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
         labels = {"general.file_type": int(label), "general.quantization_version": gguf.GGML_QUANT_VERSION}
-        return gguf_contents(Checkpoint(kept | labels | vocabulary, dict(tensors)))
+        whole = Checkpoint(metadata | labels, dict(tensors))
+        return [gguf_contents(whole)] if split is None else split_contents(whole, split)
 
     return contents
+
+
+def part_paths(path: Path, count: int) -> list[Path]:
+    if count == 1:
+        return [path]
+    return [path.with_name(f"{path.stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 
 def projector_contents(projector: Checkpoint) -> Contents:
@@ -56,11 +71,11 @@ def bin_format(source: Checkpoint, spec: ModelSpec) -> Format:
     blob, ids = tokenizer_blob(source.metadata), dict(load_tokenizer(source.metadata).named_ids)
     if end_ids := source.metadata.get("tokenizer.rushlight.end_ids"):
         ids["eos"] = end_ids[0]
-    return lambda tensors: bin_contents(replace(source, tensors=dict(tensors)), spec, tensors[TABLE].type, blob, ids)
+    return lambda own, _: [bin_contents(replace(source, tensors=dict(own)), spec, own[TABLE].type, blob, ids)]
 
 
-def size_of(contents: Contents) -> int:
-    return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in contents)
+def size_of(*files: Contents) -> int:
+    return sum(len(part) if isinstance(part, bytes) else part.nbytes for contents in files for part in contents)
 
 
 def check_destination(path: Path, inputs: Iterable[Path], force: bool) -> None:
@@ -85,14 +100,14 @@ def make_room(path: Path, needed: int) -> None:
         raise RushlightError(f"writing {path} needs {needed / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free")
 
 
-def write_contents(path: Path, contents: Contents, progress: Callable[[int, int], None]) -> None:
-    """A slab of rows at a time."""
-    total = size_of(contents)
-    with replacing(path) as file:
-        for part in contents:
-            if isinstance(part, bytes):
-                file.write(part)
-                continue
-            for start, stop in part.slabs():
-                file.write(part.read(start, stop).tobytes())
-                progress(file.tell(), total)
+def write_files(files: Mapping[Path, Contents], progress: Callable[[int, int], None]) -> None:
+    """A slab of rows at a time. None of them appears before all are whole."""
+    total, done = size_of(*files.values()), 0
+    with ExitStack() as unfinished:
+        for path, contents in files.items():
+            remove_leftovers(path)
+            file = unfinished.enter_context(replacing(path))
+            for part in contents:
+                for data in [part] if isinstance(part, bytes) else map(np.ndarray.tobytes, part.scan()):
+                    progress(done := done + file.write(data), total)
+            file.flush()

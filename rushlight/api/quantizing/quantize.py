@@ -1,56 +1,67 @@
-"""From any model that loads to a smaller file, in one step."""
+"""From any model that loads to smaller files, in one step."""
 
+import os
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rushlight.api.loading import Name, open_model
 from rushlight.api.quantizing import model_files
-from rushlight.api.quantizing.calibration_text import (
-    Samples,
-    builtin_text,
-    default_windows,
-    read_calibration_text,
-    samples_from,
-    widest_row,
-)
+from rushlight.api.quantizing.calibration import Calibration, digest
+from rushlight.api.quantizing.calibration_text import default_windows, read_calibration_text
+from rushlight.api.runtime import stamps
 from rushlight.api.vision import find_projector, open_tower
-from rushlight.core.backends import open_backend
 from rushlight.core.formats import open_checkpoint, open_projector
 from rushlight.core.formats.adapters import merged
 from rushlight.core.formats.chatglm_bin_writer import bin_type_id
+from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.formats.imatrix import read_imatrix
-from rushlight.core.machine import require_memory
 from rushlight.core.models.families import configure
 from rushlight.core.models.spec import ModelSpec
 from rushlight.core.quant import budget, warn_of_second_rounding
-from rushlight.core.quant.calibrate import Encoder, Progress, calibrated
+from rushlight.core.quant.calibrate import Progress, RareExperts
 from rushlight.core.quant.encode import converted
-from rushlight.core.quant.layerwise import Layerwise, Sample
 from rushlight.core.quant.presets import Plan, main_type, matrices, plan_for, preset_name
-from rushlight.core.quant.report import QuantizeReport, report_on
-from rushlight.core.quant.spool import Spool
+from rushlight.core.quant.report import report_on
 from rushlight.core.quant.workers import Workers
+from rushlight.core.quant.workspace import workspace_for
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError, log
-from rushlight.tokenizers import load_tokenizer
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+PLACEHOLDER, AUTO = "{type}", "auto"
+MOST_PARTS = 200
+WORKSPACE_VERSION = 1
+
+Size = int | str
+
+
+@dataclass
+class _Target:
+    name: str
+    path: Path
+    preset: str | None
+    limit: int | None
+    calibrated: bool
+    plan: Plan = Plan({})  # noqa: RUF009
+    tensors: Mapping[str, Tensor] | None = None
+    rare: RareExperts | None = None
 
 
 def quantize(
     model: Name,
     output: Name,
     *,
-    type: str | None = None,
-    size: int | str | None = None,
-    calibrate: Name | None = None,
+    type: str | list[str] | None = None,
+    size: Size | list[Size] | None = None,
+    calibrate: Name | list[Name] | None = None,
     imatrix: Name | None = None,
     chunks: int | None = None,
     pure: bool = False,
@@ -60,67 +71,142 @@ def quantize(
     force: bool = False,
     threads: int | None = None,
     progress: Progress = lambda stage, done, total: None,
-) -> QuantizeReport:
+    meta: Mapping[str, Any] | None = None,
+    split: Size | None = None,
+    save_imatrix: Name | None = None,
+) -> Any:
     """Write `model` as a GGUF file, or as chatglm.cpp's format if `output` ends in .bin.
 
     Give a `type` such as "Q4_K_M" (the default), or a `size` such as "92MB" to fill with a type for each tensor.
-    `calibrate` is a text file on which to lessen the damage. docs/quantizing.md has the rest.
+    `calibrate` is "auto" or a text file, on which to lessen the damage. It gives a `QuantizeReport`; or a list of them
+    for a list of types or sizes, with {type} in the output's name. docs/quantizing.md has the rest.
     """
-    path, workers = Path(output), Workers(threads)
-    as_bin = path.suffix.lower() == ".bin"
-    if size is not None and (type is not None or pure or as_bin):
+    path, workers, sources = Path(output), Workers(threads), _listed(calibrate)
+    as_bin, several = path.suffix.lower() == ".bin", isinstance(type, list) or isinstance(size, list)
+    if size is not None and ((type is not None and not several) or pure or as_bin):
         raise RushlightError("a size chooses a type for each tensor, so it goes with neither one type nor a .bin file")
-    if calibrate is not None and imatrix is not None:
+    if as_bin and (meta or split is not None):
+        raise RushlightError("a .bin file can neither hold metadata nor be split")
+    if sources and imatrix is not None:
         raise RushlightError("calibration measures all that an importance matrix holds; give one or the other")
-    if chunks is not None and (chunks < 1 or (calibrate is None and size is None)):
+    learns = bool(sources or _listed(size) or save_imatrix)
+    if chunks is not None and (chunks < 1 or not learns):
         raise RushlightError("chunks is the number of windows to calibrate on, so it needs a text and to be at least 1")
-    preset = preset_name(type or ("Q4_0" if as_bin else "Q4_K_M")) if size is None else None
-    limit = None if size is None else parse_size(size)
-    extra_inputs = [Path(each) for each in (calibrate, imatrix) if each is not None]
-    model_files.check_destination(path, extra_inputs, force=True)  # before a download
+    types = _listed(type) or ([] if _listed(size) else ["Q4_0" if as_bin else "Q4_K_M"])
+    targets = _targets(path, types, _listed(size), bool(sources), imatrix is not None)
+    files = [Path(each) for each in sources if each != AUTO or os.path.isfile(each)]  # noqa: PTH113
+    inputs = [*files, *map(Path, _listed(imatrix))]
+    outputs = [*(target.path for target in targets), *map(Path, _listed(save_imatrix))]
+    if len({each.resolve() for each in outputs}) < len(outputs):
+        raise RushlightError(f"several files would have one name; put {PLACEHOLDER} in the output's")
+    for each in outputs:
+        model_files.check_destination(each, inputs, force=True)  # before a download
 
     opened = open_model(model, lora)
-    model_files.check_destination(path, opened.files, force or dry_run)
-    spec, source = configure(opened), merged(opened)
-    beside, projector = path.with_name(f"mmproj-{path.name}"), None if as_bin else _projector(opened, spec, path)
-    if projector:
-        model_files.check_destination(beside, projector.files, force or dry_run)
-    job = _Job(source, spec, path, workers, progress)
-    if as_bin:
-        bin_type_id(source, spec, main_type(str(preset)))
-    layout = model_files.bin_format(source, spec) if as_bin else model_files.gguf_format(source, spec, preset)
+    spec, source, inputs = configure(opened), merged(opened), [*inputs, *opened.files]
+    beside = path.with_name(f"mmproj-{path.name.replace(PLACEHOLDER, 'F16')}")
+    projector = None if as_bin else _projector(opened, spec, path)
+    for each in outputs + [beside] * bool(projector):
+        model_files.check_destination(each, [*inputs, *(projector.files if projector else ())], force or dry_run)
+    for target in targets if as_bin else ():
+        bin_type_id(source, spec, main_type(str(target.preset)))
+    most = None if split is None else parse_size(split)
+    layout = model_files.bin_format(source, spec) if as_bin else model_files.gguf_format(source, spec, meta or {}, most)
     importance = {} if imatrix is None else read_imatrix(Path(imatrix), source.tensors)
     warn_of_second_rounding(opened)
-    samples = None
-    if calibrate is not None or size is not None:
-        samples = job.read_samples(calibrate, encoding, chunks)
+    texts: dict[str, str | None] = {str(file): read_calibration_text(file, encoding) for file in files}
+    texts |= {AUTO: None} if len(files) < len(sources) or not sources else {}
 
-    plan = plan_for(source.tensors, spec, preset or "F16", pure=pure or as_bin)
-    needed = model_files.size_of(layout(job.rounded(plan, {})))
-    if not dry_run:  # calibrated tensors are on the disk twice for a while
-        model_files.make_room(path, min(needed, limit or needed) * (2 if samples else 1))
-    if samples and limit is not None:
-        plan = job.plan_to_fit(limit, needed, samples)
-    tensors = job.rounded(plan, importance)
-    if dry_run:
-        return report_on(model_files.size_of(layout(tensors)), tensors, plan.fallbacks, None)
+    def laid_out(target: _Target) -> dict[Path, model_files.Contents]:
+        parts = layout(target.tensors or _rounded(source, target.plan, importance, workers), target.preset)
+        if len(parts) > MOST_PARTS:
+            raise RushlightError(f"that would be {len(parts)} files; split it into at most {MOST_PARTS}")
+        paths = model_files.part_paths(target.path, len(parts))
+        for each in paths:
+            model_files.check_destination(each, inputs, force or dry_run)
+        return dict(zip(paths, parts, strict=True))
 
-    with job.encoder() as encoder:
-        if samples and imatrix is None:
-            types = {name: plan.types[name] for name in matrices(source.tensors)}
-            tensors = calibrated(job.layerwise(samples.learning), encoder, types)
-        model_files.write_contents(path, layout(tensors), lambda done, total: progress("writing", done, total))
-    if projector:
-        model_files.write_contents(beside, model_files.projector_contents(projector), lambda done, total: None)
-        log.warning("the vision tower is in %s", beside)
-    written = open_checkpoint(path).tensors
-    report = report_on(path.stat().st_size, written, plan.fallbacks, source.tensors)
-    if samples:
-        progress("judging on held-out text", 0, 1)
-        judge = job.layerwise(samples.held_out)
-        divergence = judge.divergence(source.tensors, written)
-        return replace(report, kl=divergence) if spec.predicts else replace(report, cosine_distance=divergence)
-    return report
+    needed, matrix_bytes = 0, {}
+    for target in targets:
+        informed = target.calibrated or imatrix is not None
+        target.plan = plan_for(source.tensors, spec, target.preset or "F16", pure=pure or as_bin, informed=informed)
+        whole = model_files.size_of(*layout(_rounded(source, target.plan, {}, workers), target.preset))
+        if target.limit is None:
+            laid_out(target)
+        else:
+            matrix_bytes[target.name] = _matrix_bytes(source.tensors, target.limit, whole)
+        needed += min(whole, target.limit or whole) * (1 + target.calibrated)  # for a while it is on the disk twice
+    if not dry_run:
+        model_files.make_room(path, needed)
+
+    with ExitStack() as stack:
+        calibration, windows = None, (chunks or default_windows(spec)) * learns
+        if learns or (len(targets) > 1 and not dry_run):
+            identity = digest(WORKSPACE_VERSION, version("rushlight"), stamps(opened.files), texts, windows)
+            workspace = stack.enter_context(workspace_for(path, identity))
+            calibration = Calibration(source, spec, texts, windows, workers, workspace, progress)
+        for target in targets if calibration else ():
+            assert calibration
+            if target.limit is not None:
+                target.plan = calibration.plan_within(matrix_bytes[target.name])
+            laid_out(target)
+            if target.calibrated and not dry_run:
+                target.tensors, target.rare = calibration.tensors(target.plan)
+        reports = []
+        for target in targets:
+            own = laid_out(target)
+            if dry_run:
+                tensors = _rounded(source, target.plan, {}, workers)
+            else:
+                model_files.write_files(own, lambda done, total: progress("writing", done, total))
+                tensors = target.tensors = open_checkpoint(next(iter(own))).tensors
+            report = report_on(
+                model_files.size_of(*own.values()), tensors, target.plan.fallbacks, None if dry_run else source.tensors
+            )
+            reports.append(
+                replace(report, rare_experts=target.rare or None, name=target.name, files=list(map(str, own)))
+            )
+        if projector and not dry_run:
+            model_files.write_files({beside: model_files.projector_contents(projector)}, lambda done, total: None)
+            log.warning("the vision tower is in %s", beside)
+        if calibration and not dry_run:
+            if save_imatrix is not None:
+                model_files.write_files({Path(save_imatrix): gguf_contents(calibration.imatrix())}, lambda *_: None)
+            verdicts = calibration.verdicts([target.tensors or {} for target in targets])
+            reports = [replace(report, **verdict) for report, verdict in zip(reports, verdicts, strict=True)]
+    return reports if several else reports[0]
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _targets(path: Path, types: Sequence[str], sizes: Sequence[Size], calibrate: bool, imatrix: bool) -> list[_Target]:
+    def named(name: str) -> Path:
+        return path.parent / path.name.replace(PLACEHOLDER, name)
+
+    presets, limits = map(preset_name, types), {"".join(str(size).split()): parse_size(size) for size in sizes}
+    return [
+        *(_Target(preset, named(preset), preset, None, calibrate) for preset in dict.fromkeys(presets)),
+        *(_Target(name, named(name), None, limit, not imatrix) for name, limit in limits.items()),
+    ]
+
+
+def _rounded(source: Checkpoint, plan: Plan, importance: Mapping[str, Floats], workers: Workers) -> dict[str, Tensor]:
+    """Each weight on its own, when it is read. With an importance matrix, what it lacks is searched too."""
+    tensors = {}
+    for name, tensor in source.tensors.items():
+        even = np.ones((1, tensor.columns), np.float32) if importance else None
+        tensors[name] = converted(name, tensor, plan.types[name], workers, importance.get(name, even))
+    return tensors
+
+
+def _matrix_bytes(tensors: Mapping[str, Tensor], limit: int, size_as_halves: int) -> int:
+    """What a size leaves for the matrices."""
+    fixed = size_as_halves - sum(budget.choices(tensors[name])[TensorType.F16] for name in matrices(tensors))
+    if limit < (least := fixed + budget.least_bytes(tensors)):
+        raise RushlightError(f"the smallest file for this model is {-(-least // 10**4) / 100:,.2f}MB")
+    return limit - fixed
 
 
 def _projector(model: Checkpoint, spec: ModelSpec, output: Path) -> Checkpoint | None:
@@ -136,53 +222,3 @@ def parse_size(size: int | str) -> int:
     if not found:
         raise RushlightError(f"cannot read the size {size!r}: write it like 92MB or 4.5GB")
     return round(float(found[1]) * UNITS[found[2]])
-
-
-class _Job:
-    def __init__(self, source: Checkpoint, spec: ModelSpec, path: Path, workers: Workers, progress: Progress) -> None:
-        self.source, self.spec, self.path, self.workers, self.progress = source, spec, path, workers, progress
-
-    def rounded(self, plan: Plan, importance: Mapping[str, Floats]) -> dict[str, Tensor]:
-        """Each weight on its own, when it is read. With an importance matrix, what it lacks is searched too."""
-        tensors = {}
-        for name, tensor in self.source.tensors.items():
-            even = np.ones((1, tensor.columns), np.float32) if importance else None
-            tensors[name] = converted(name, tensor, plan.types[name], self.workers, importance.get(name, even))
-        return tensors
-
-    def read_samples(self, path: Name | None, encoding: str | None, chunks: int | None) -> Samples:
-        if path is None:
-            log.warning(
-                "no text was given to --calibrate, so the Python manual is used; text like your own does better"
-            )
-        if "prefix_kv.weight" in self.source.tensors:
-            log.warning("the P-Tuning prefix is carried into the file, but the calibration runs without it")
-        text = builtin_text() if path is None else read_calibration_text(Path(path), encoding)
-        spec, tokenizer = self.spec, load_tokenizer(self.source.metadata)
-        samples = samples_from(text, tokenizer, spec, chunks or default_windows(spec))
-        tokens = sum(map(len, samples.learning.windows))
-        require_memory(8 * tokens * (2 * widest_row(spec) + 4 * spec.hidden), f"calibrating on {tokens:,} tokens")
-        return samples
-
-    def layerwise(self, sample: Sample) -> Layerwise:
-        return Layerwise(open_backend("native", self.workers.threads), self.spec, sample)
-
-    @contextmanager
-    def encoder(self) -> Iterator[Encoder]:
-        try:
-            with tempfile.TemporaryFile(dir=self.path.parent) as file:
-                yield Encoder(self.source.tensors, self.workers, Spool(file), self.progress)
-        except OSError as error:
-            raise RushlightError(f"cannot write {self.path}: {error.strerror or error}") from None
-
-    def plan_to_fit(self, limit: int, size_as_halves: int, samples: Samples) -> Plan:
-        tensors = self.source.tensors
-        fixed = size_as_halves - sum(budget.choices(tensors[name])[TensorType.F16] for name in matrices(tensors))
-        if limit < (least := fixed + budget.least_bytes(tensors)):
-            raise RushlightError(f"the smallest file for this model is {-(-least // 10**4) / 100:,.2f}MB")
-        with self.encoder() as encoder:
-            divergences = budget.measured_divergences(
-                self.layerwise(samples.trial), self.layerwise(samples.probing), encoder
-            )
-        chosen = budget.best_types(tensors, divergences, limit - fixed)
-        return Plan({name: tensor.type for name, tensor in tensors.items()} | chosen)

@@ -116,6 +116,10 @@ class Ops(Protocol):
     fingerprint: str  # a saved state means the same to any backend that has the same one
     profile: Counter[str] | None  # while set, a backend that can adds up nanoseconds by kind of step in it
 
+    @property
+    def dispatches(self) -> int:
+        """How many steps it has run, each of which waits for the one before."""
+
     def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
         """Load weights whose outputs lie side by side. Tensors of rank 3 hold one matrix, and one bias, per expert."""
 

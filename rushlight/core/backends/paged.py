@@ -1,4 +1,4 @@
-"""`State` in the host's memory. How a page or a recurrent state is laid out is the backend's business.
+"""`State` for every backend. Where a page or a recurrent state lies, and how it is laid out, is the backend's business.
 
 KV caches lie in pages, which are allocated as a sequence grows and freed once they are wholly behind a sliding window.
 Forks share pages, and a page is copied only when a state must write where another may look.
@@ -10,26 +10,72 @@ of those as were accepted.
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from rushlight.core import machine
 from rushlight.core.backends.state import MOST_DRAFTS, PAGE_SLOTS, StateLayout
-from rushlight.core.machine import require_memory
 from rushlight.core.tensors.tensor import Bytes
 
+Data: TypeAlias = Any  # an array of bytes, or a stand-in that has `nbytes`, takes `[...] =` and converts to one
 
-class Page:
-    def __init__(self, data: Bytes) -> None:
-        self.data, self.address = data, data.ctypes.data
+
+class Memory(Protocol):
+    """Hands out the pieces of one model's states. Each reads as zeros at first."""
+
+    def page(self, window: int) -> Data: ...
+
+    def recurrent(self) -> Data: ...
+
+    def journal(self) -> Data: ...
+
+    def room(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    layout: StateLayout
+    allocate: Callable[[int], Bytes]
+
+    def page(self, window: int) -> Bytes:
+        return self.allocate(PAGE_SLOTS * self.layout.token_bytes[window])
+
+    def recurrent(self) -> Bytes:
+        return self.allocate(4 * self.layout.floats)
+
+    def journal(self) -> Bytes:
+        return self.allocate(4 * MOST_DRAFTS * self.layout.input_floats)
+
+    def room(self) -> int:
+        return machine.available_memory()
+
+
+class Piece:
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    @cached_property
+    def address(self) -> int:
+        """In the host's memory."""
+        return int(self.data.ctypes.data)
+
+
+class Page(Piece):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
         self.shared = 0  # how many of its slots a fork may see
         self.writer: Callable[[], PagedState | None] = lambda: None  # who may append to it, for as long as it lives
 
 
-class Buffer:
+class Buffer(Piece):
     """Every recurrent state of a sequence."""
 
-    def __init__(self, data: Bytes) -> None:
-        self.data, self.address = data, data.ctypes.data
-        self.journal: Page | None = None  # for each state, [MOST_DRAFTS, input floats]
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.journal: Piece | None = None  # for each state, [MOST_DRAFTS, input floats]
         self.shared = False
 
 
@@ -42,12 +88,11 @@ class Extent(NamedTuple):
 
 
 class PagedState:
-    def __init__(self, layout: StateLayout, allocate: Callable[[int], Bytes], lead: int = 0) -> None:
-        """`allocate` gives zeroed bytes."""
-        self.layout, self.allocate = layout, allocate
+    def __init__(self, layout: StateLayout, source: Memory, lead: int = 0) -> None:
+        self.layout, self.source = layout, source
         self.lead = lead  # slots before the first row
         self.pages: dict[int, dict[int, Page]] = {window: {} for window in layout.token_bytes}  # by window and number
-        self.now = self.next = Extent(0, 0, Buffer(allocate(4 * layout.floats)))
+        self.now = self.next = Extent(0, 0, Buffer(source.recurrent()))
         self.target: Buffer | None = None  # what the next pass writes to
 
     @property
@@ -74,25 +119,19 @@ class PagedState:
         if not self.layout.floats:
             return Extent(self.length + rows, drafts, self.now.buffer)
         if self.target is None or self.target is self.now.buffer or self.target.shared:
-            self.target = Buffer(self.allocate(4 * self.layout.floats))
+            self.target = Buffer(self.source.recurrent())
         if drafts and self.target.journal is None:
-            self.target.journal = self._new_journal()
+            self.target.journal = Piece(self.source.journal())
         return Extent(self.length + rows, drafts, self.target)
 
     def _own(self, window: int, number: int, first_written: int) -> None:
         page = self.pages[window].get(number)
         if page is None or first_written < page.shared or page.writer() not in (None, self):
-            old, page = page, self._new_page(window)
+            old, page = page, Page(self.source.page(window))
             if old and first_written:
                 page.data[...] = old.data
         page.writer = weakref.ref(self)
         self.pages[window][number] = page
-
-    def _new_page(self, window: int) -> Page:
-        return Page(self.allocate(PAGE_SLOTS * self.layout.token_bytes[window]))
-
-    def _new_journal(self) -> Page:
-        return Page(self.allocate(4 * MOST_DRAFTS * self.layout.input_floats))
 
     def commit(self, length: int | None = None) -> None:
         stop, drafts, buffer = self.next
@@ -125,7 +164,7 @@ class PagedState:
     def fork(self, length: int) -> "PagedState":
         if self.resumable(length) != length:
             raise ValueError(f"a state of {self.length} rows cannot be cut back to {length}")
-        other = PagedState(self.layout, self.allocate, self.lead)
+        other = PagedState(self.layout, self.source, self.lead)
         for window, pages in self.pages.items():
             for number in self._needed(window, length):
                 page = other.pages[window][number] = pages[number]
@@ -147,27 +186,31 @@ class PagedState:
         pages = [page for pages in self.pages.values() for page in pages.values()]
         return {id(piece): piece.data.nbytes for piece in (*pages, self.now.buffer, self.now.buffer.journal) if piece}
 
+    def room(self) -> int:
+        return self.source.room()
+
     def save(self) -> Iterator[memoryview]:
         yield memoryview(bytes([self.now.journalled]))
-        yield from self._contents()
+        yield from (np.asarray(piece.data).data for piece in self._pieces())
 
     def load(self, length: int, read_into: Callable[[memoryview], None]) -> "PagedState":
         read_into(count := memoryview(bytearray(1)))
-        other = PagedState(self.layout, self.allocate, self.lead)
+        other = PagedState(self.layout, self.source, self.lead)
         if (journalled := count[0]) > min(length, MOST_DRAFTS):
             raise ValueError("it is damaged")
-        require_memory(self.layout.nbytes(self.lead + length), "it")
+        machine.require_memory(self.layout.nbytes(self.lead + length), "it")
         other.now = other.next = Extent(length, journalled, other.now.buffer)
-        other.now.buffer.journal = self._new_journal() if journalled and self.layout.floats else None
+        other.now.buffer.journal = Piece(self.source.journal()) if journalled and self.layout.floats else None
         for window, pages in other.pages.items():
-            pages |= {number: self._new_page(window) for number in self._needed(window, length)}
-        for piece in other._contents():
-            read_into(piece)
+            pages |= {number: Page(self.source.page(window)) for number in self._needed(window, length)}
+        for piece in other._pieces():
+            read_into((saved := np.empty(piece.data.nbytes, np.uint8)).data)
+            piece.data[...] = saved
         return other
 
-    def _contents(self) -> Iterator[memoryview]:
+    def _pieces(self) -> Iterator[Piece]:
         for window, pages in self.pages.items():
-            yield from (pages[number].data.data for number in self._needed(window, self.length))
-        yield self.now.buffer.data.data
+            yield from (pages[number] for number in self._needed(window, self.length))
+        yield self.now.buffer
         if self.now.journalled and self.now.buffer.journal:
-            yield self.now.buffer.journal.data.data
+            yield self.now.buffer.journal

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rushlight.core.backends.formula import ARITHMETIC, Formula, evaluate, traced
 from rushlight.core.backends.ops import FAR, Program, Recurrence, Routing, Scoring, Selection, Span
-from rushlight.core.backends.paged import Extent, PagedState
+from rushlight.core.backends.paged import Extent, HostMemory, PagedState
 from rushlight.core.backends.state import (
     MOST_DRAFTS,
     PAGE_SLOTS,
@@ -98,6 +98,7 @@ class ReferenceOps:
     name = "numpy"
     isa = "numpy"
     fingerprint = "numpy-2"
+    dispatches = 0
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
@@ -119,7 +120,7 @@ class ReferenceOps:
         return values.copy()
 
     def new_state(self, layout: StateLayout) -> PagedState:
-        return PagedState(layout, lambda size: np.zeros(size, np.uint8))
+        return PagedState(layout, HostMemory(layout, lambda size: np.zeros(size, np.uint8)))
 
     def compile(self, function: Callable[..., Floats], *, high_precision: bool = False) -> Program:
         def program(spans: Sequence[Span], *inputs: Floats) -> Floats:
@@ -254,19 +255,21 @@ class ReferenceOps:
 
 
 def _recurrent(extent: Extent, ref: RecurrentRef) -> Floats:
-    return extent.buffer.data.view(np.float32)[ref.offset :][: ref.spec.floats]
+    floats: Floats = extent.buffer.data.view(np.float32)
+    return floats[ref.offset :][: ref.spec.floats]
 
 
 def _journal(extent: Extent, ref: RecurrentRef) -> Floats:
     width, journal = ref.spec.input_floats, extent.buffer.journal
-    floats = journal.data.view(np.float32) if journal else np.zeros(0, np.float32)
+    floats: Floats = journal.data.view(np.float32) if journal else np.zeros(0, np.float32)
     return floats[MOST_DRAFTS * ref.input_offset :][: extent.journalled * width].reshape(-1, width)
 
 
 def _page(state: PagedState, cache: KVRef, number: int) -> Bytes:
     """[slot, KV head, the key's bytes and then the value's]."""
     start, size = PAGE_SLOTS * cache.offset, PAGE_SLOTS * cache.spec.token_bytes(cache.layout.cache_type)
-    return state.pages[cache.spec.window][number].data[start : start + size].reshape(PAGE_SLOTS, cache.spec.heads, -1)
+    page: Bytes = state.pages[cache.spec.window][number].data
+    return page[start : start + size].reshape(PAGE_SLOTS, cache.spec.heads, -1)
 
 
 def _cached(span: Span, cache: KVRef) -> tuple[Ints, Floats, Floats]:

@@ -61,6 +61,8 @@ class StateLayout:
         self.cache_type = cache_type
         self.token_bytes: dict[int, int] = {}  # by window: caches with the same one share their pages
         self.floats = self.input_floats = 0
+        self.caches: list[tuple[KV, int]] = []  # each with its offset
+        self.recurrents: list[tuple[Recurrent, int]] = []
 
     def __repr__(self) -> str:
         return f"StateLayout({vars(self)})"
@@ -68,10 +70,12 @@ class StateLayout:
     def add_kv(self, spec: KV) -> KVRef:
         offset = self.token_bytes.get(spec.window, 0)
         self.token_bytes[spec.window] = offset + spec.token_bytes(self.cache_type)
+        self.caches.append((spec, offset))
         return KVRef(self, spec, offset)
 
     def add_recurrent(self, spec: Recurrent) -> RecurrentRef:
         ref = RecurrentRef(self, spec, self.floats, self.input_floats)
+        self.recurrents.append((spec, self.floats))
         self.floats += spec.floats
         self.input_floats += spec.input_floats
         return ref
@@ -119,6 +123,9 @@ class State(Protocol):
 
     def memory(self) -> dict[int, int]:
         """The bytes that it holds, by the identity of each piece, so that what forks share can be counted once."""
+
+    def room(self) -> int:
+        """The bytes that this and the model's other states could still grow by."""
 
     def save(self) -> Iterator[memoryview]:
         """The committed rows, as bytes that mean the same to any backend with the same fingerprint."""

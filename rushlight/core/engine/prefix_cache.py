@@ -90,8 +90,8 @@ class PrefixCache:
 
     def make_room(self, needed: int) -> None:
         """Evicts until it holds no more than will stay free. The latest entry stays, if `needed` fits beside it."""
-        if (held := self.nbytes) + needed <= machine.SMALL_BYTES:
+        if not self.prefixes or (held := self.nbytes) + needed <= machine.SMALL_BYTES:
             return
-        room = machine.available_memory() + held - needed
+        room = self.prefixes[0].state.room() + held - needed
         while self.prefixes and self.nbytes > (room // 2 if len(self.prefixes) > 1 else room):
             self._evict()

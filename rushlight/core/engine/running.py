@@ -99,9 +99,9 @@ class Running:
         limit = min(MOST_DRAFTS, spec.context - len(job.ids))
         if job.max_tokens is not None:
             limit = min(limit, job.max_tokens - job.output_length - 1)
-        return list(
-            itertools.takewhile(lambda token: 0 <= token < spec.vocab_size, self.drafter.propose(job.ids, limit))
-        )
+        sequence = SequenceInput(self.state, job.ids, embeddings=job.embeddings, pictures=job.pictures)
+        drafts = self.drafter.propose(job.ids, limit, sequence)
+        return list(itertools.takewhile(lambda token: 0 <= token < spec.vocab_size, drafts))
 
     def absorb(self, logits: Sequence[Handle]) -> None:
         """`logits` belong to the last of the pending rows."""

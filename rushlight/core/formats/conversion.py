@@ -14,7 +14,7 @@ from rushlight.core.tensors import views
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import Fields, quoted
 from rushlight.core.tensors.tensor import Tensor, TensorType
-from rushlight.errors import RushlightError
+from rushlight.errors import RushlightError, log
 
 # Every vector is kept so too.
 KEPT_AS_F32 = (
@@ -26,18 +26,22 @@ KEPT_AS_F32 = (
     "conv.weight",
     ".bias",
 )
+QWEN_MTP_NAMES = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+QWEN_MTP_NAMES["norm"] = "shared_head.norm"
 
 
 def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
     quantization, config = config.section("quantization_config"), family.settings(config)
-    own = {f"{family.architecture}.{key}": value for key, value in family.metadata(config).items()}
+    keys = family.metadata(config)
+    stored = merge_row_scales(source.tensors, config.integer("quantization_bit", 0, least=0))
+    stored, layers = merge_float_scales(stored, quantization), keys["block_count"]
+    stored, mtp = _without_mtp(family, stored, layers, config.integer("num_nextn_predict_layers", 0, least=0, most=64))
+    if mtp:
+        stored, keys = stored | mtp, keys | {"block_count": layers + 1, "nextn_predict_layers": 1}
+        keys |= {key: [*keys[key], False] for key in keys.keys() & {"attention.recurrent_layers"}}
+    own = {f"{family.architecture}.{key}": value for key, value in keys.items()}
     metadata = {"general.architecture": family.architecture, **own, **source.metadata}
     header = Header(Checkpoint(metadata, {}))
-    stored = merge_row_scales(source.tensors, config.integer("quantization_bit", 0, least=0))
-    stored = merge_float_scales(stored, quantization)
-    # Some families number their blocks for multi-token prediction on from the others.
-    drafting = range(header.layers, header.layers + config.integer("num_nextn_predict_layers", 0, least=0, most=64))
-    stored = {name: x for name, x in stored.items() if not any(f".layers.{index}." in name for index in drafting)}
     tensors = family.adjust(
         renamed(family, header, stored) | family.gathered(stored, metadata), config, metadata
     ) | family.extra_tensors(config)
@@ -48,6 +52,28 @@ def convert(family: Family, config: Fields, source: Checkpoint) -> Checkpoint:
         if tensor.type != TensorType.F32 and (len(tensor.shape) == 1 or name.endswith(KEPT_AS_F32)):
             tensors[name] = views.mapped(tensor)
     return Checkpoint(metadata, tensors, source.files)
+
+
+def _without_mtp(
+    family: Family, stored: Mapping[str, Tensor], layers: int, numbered: int
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model, and its first block for multi-token prediction, named as the layer after its last.
+
+    Some families number those blocks on from the others, with copies of the table and the head. Qwen's are apart.
+    """
+    drafting = [f".layers.{index}." for index in range(layers, layers + numbered)]
+    model = {name: tensor for name, tensor in stored.items() if not any(part in name for part in drafting)}
+    block = {}
+    for name, tensor in stored.items() if family.has_mtp else ():
+        found = re.fullmatch(rf"(?:(?:model\.)?mtp\.(?:layers\.0\.|(?!layers))|.*\.layers\.{layers}\.)(.*)", name)
+        if found and not found[1].startswith(("embed_tokens.", "shared_head.head.")):
+            module, suffix = split_name(found[1])
+            block[f"layers.{layers}.{QWEN_MTP_NAMES.get(module, module)}{suffix}"] = tensor
+    try:
+        return model, block if any("eh_proj" in str(own) for own in list(map(family.tensor_name, block))) else {}
+    except RushlightError as error:
+        log.warning("the model's layer for multi-token prediction is not used: %s", error)
+        return model, {}
 
 
 def renamed(family: Family, header: Header, stored: Mapping[str, Tensor], *, columns: bool = True) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Tensor
 
 ALIGNMENT = 32
+SPLIT_HEADER_BYTES = 160  # the keys that number a part, and padding
 
 
 def gguf_contents(checkpoint: Checkpoint) -> list[bytes | Tensor]:
@@ -29,14 +30,39 @@ def gguf_contents(checkpoint: Checkpoint) -> list[bytes | Tensor]:
     return [start, bytes(-len(start) % ALIGNMENT), *data]
 
 
+def split_contents(checkpoint: Checkpoint, limit: int) -> list[list[bytes | Tensor]]:
+    """llama.cpp's split files, each within the limit unless one tensor alone is not. The first has the header."""
+    groups: list[dict[str, Tensor]] = [{}]
+    used = sum(len(_string(key) + _value(value)) for key, value in checkpoint.metadata.items()) + SPLIT_HEADER_BYTES
+    for name, tensor in checkpoint.tensors.items():
+        size = tensor.nbytes + len(name) + 24 + 8 * len(tensor.shape) + ALIGNMENT
+        if used + size > limit and (groups[-1] or len(groups) == 1):
+            groups.append({})
+            used = SPLIT_HEADER_BYTES
+        groups[-1][name], used = tensor, used + size
+    shared = {"split.count": np.uint16(len(groups)), "split.tensors.count": np.int32(len(checkpoint.tensors))}
+    return [
+        gguf_contents(Checkpoint(({} if n else checkpoint.metadata) | shared | {"split.no": np.uint16(n)}, own))
+        for n, own in enumerate(groups)
+    ]
+
+
 def _string(text: str) -> bytes:
     data = text.encode(errors="replace")
     return len(data).to_bytes(8, "little") + data
 
 
+def storable(value: object) -> bool:
+    items: list[Any] = value if isinstance(value, list) else [value]
+    kinds = set(map(type, items))
+    return kinds in ({str}, {bool}, set()) or (kinds <= {int, float} and all(abs(item) < 2**63 for item in items))
+
+
 def _value(value: Any) -> bytes:
     if isinstance(value, bytes):
         return struct.pack("<IIQ", ValueType.ARRAY, ValueType.UINT8, len(value)) + value
+    if isinstance(value, np.uint16 | np.int32):
+        return struct.pack("<I", ValueType[value.dtype.name.upper()]) + value.tobytes()
     items = value if isinstance(value, list) else [value]
     kind = _type_of(items, in_list=items is value)
     start = struct.pack("<IIQ", ValueType.ARRAY, kind, len(items)) if items is value else struct.pack("<I", kind)

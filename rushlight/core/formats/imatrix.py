@@ -1,4 +1,4 @@
-"""Reads llama.cpp's importance matrices: the mean square of each input of each matrix, on some text.
+"""Reads and writes llama.cpp's importance matrices: the mean square of each input of each matrix, on some text.
 
 They are GGUF files with tensors NAME.in_sum2 and NAME.counts, or else the older form, of 32-bit little-endian words:
 
@@ -13,6 +13,7 @@ import numpy as np
 from rushlight.core.formats.gguf_reader import read_gguf
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
 from rushlight.core.models.fused import parts_of
+from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.fields import quoted
 from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError
@@ -48,6 +49,17 @@ def read_imatrix(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Floats]
         rows = values.reshape(-1, tensor.columns).astype(np.float64)
         importance[name] = (rows / np.maximum(rows.mean(axis=1, keepdims=True), 1e-300) + FLOOR).astype(np.float32)
     return importance
+
+
+def imatrix_of(sums: Mapping[str, tuple[Floats, Floats]], sources: list[str], windows: int, length: int) -> Checkpoint:
+    """From each matrix's sums of squares and its counts of tokens."""
+    metadata = {"general.type": "imatrix", "imatrix.datasets": sources}
+    tensors = {
+        f"{name}.{suffix}": Tensor.from_floats(values)
+        for name, pair in sums.items()
+        for suffix, values in zip(("in_sum2", "counts"), pair, strict=True)
+    }
+    return Checkpoint(metadata | {"imatrix.chunk_count": windows, "imatrix.chunk_size": length}, tensors)
 
 
 def _read_old(path: Path) -> dict[str, Floats]:

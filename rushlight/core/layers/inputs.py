@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
+from rushlight.core.backends.joint import JointState
 from rushlight.core.backends.ops import Ops, Rows
 from rushlight.core.backends.state import State
 from rushlight.core.tensors.tensor import Floats, Ints
@@ -39,6 +41,10 @@ class SequenceInput:
     @property
     def rows(self) -> range:
         return range(self.state.length, len(self.ids) if self.stop is None else self.stop)
+
+    def of_part(self, number: int) -> "SequenceInput":
+        """For one of the stages that share a `JointState`."""
+        return replace(self, state=cast(JointState, self.state).parts[number])
 
     def given(self, hidden: int, part: int = 0) -> Iterator[tuple[slice, Floats]]:
         """The rows of this pass that come in place of ids, and where they go. Only a picture has parts after 0."""

@@ -19,6 +19,7 @@ from rushlight.core.layers.ends import Embedding, Head
 from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.layers.mlp import MLP, Activation
 from rushlight.core.layers.moe import MoE
+from rushlight.core.layers.mtp import MTP
 from rushlight.core.layers.norm import Norm
 from rushlight.core.layers.patches import DeepStack
 from rushlight.core.layers.residual import Block, Chain, PreNorm
@@ -46,6 +47,9 @@ ROOTS = re.compile(r"((base_model|model|language_model|text_model|transformer|ba
 EXPERT_NAMES = {f"mlp.experts.{name}_proj": f"ffn_{name}_exps" for name in ("gate", "up", "gate_up", "down")}
 EXPERT_NAMES |= {"mlp.gate": "ffn_gate_inp", "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
 SHARED_EXPERT_NAMES = {f"mlp.shared_experts.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")}
+
+MTP_NAMES = {name: f"nextn.{name}" for name in ("eh_proj", "enorm", "hnorm")}
+MTP_NAMES["shared_head.norm"] = "nextn.shared_head_norm"
 
 RowOrders = dict[str, Ints | None]
 
@@ -88,6 +92,7 @@ class Family:
     mrope_interleaved = False
     window_period = 0  # every layer but each nth has the sliding window; 0 is every layer
     window_rope = False  # those layers have a RoPE of their own, which is never stretched
+    has_mtp = False  # a block after the last, if there is one, is for multi-token prediction
     header_defaults: Mapping[str, Any] = {}  # for keys that early GGUF files lack
 
     aliases: Mapping[str, str] = {}  # the family's own config keys, and the usual names for them
@@ -170,8 +175,7 @@ class Family:
             return self.names[module] + suffix
         if found := re.fullmatch(rf"{self.block}\.(\d{{1,9}})\.(.*?)(?:(?<=experts)(\.\d{{1,9}})(.*))?", module):
             index, head, expert, tail = found.groups("")
-            if head + tail in self.block_names:
-                own = self.block_names[head + tail]
+            if own := self.block_names.get(head + tail) or (self.has_mtp and MTP_NAMES.get(head)):
                 return f"blk.{index}.{own}{expert}{suffix or ('.weight' if own.endswith('_exps') else '')}"
         raise RushlightError(f"tensor {quoted(stored)} has no place in a {self.architecture} model")
 
@@ -221,6 +225,11 @@ class Family:
             experts_used=h.integer("expert_used_count", most=experts) if experts else 0,
             deep_stacks=stacks,
         )
+
+    def mtp(self, h: Header) -> MTP | None:
+        if not (self.has_mtp and h.blocks > h.layers and f"blk.{h.layers}.nextn.eh_proj.weight" in h.tensors):
+            return None
+        return MTP(self.embedding(h), h.norm_eps, self.layer(h, h.layers))
 
     def deep_stacks(self, h: Header) -> int:
         return h.integer("n_deepstack_layers", 0, least=0, most=h.layers - 1)

@@ -34,15 +34,15 @@ def with_prefix_computed(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=rest | {"prefix_kv.weight": Tensor.from_floats(prefix)})
 
 
-def with_prefix(state: State, w: Weights) -> State:
+def with_prefix(state: State, w: Weights, layers: int) -> State:
     """An empty state, with the model's prefix in its KV caches if it has one. RoPE is already in the keys."""
     if "prefix_kv.weight" not in w:
         return state
     caches, layout = list(w.inventory.kv_caches.values()), w.inventory.layout
     if w.inventory.scratch_kv or not layout.rewinds or len({cache.spec for cache in caches}) != 1:
         raise RushlightError("a P-Tuning prefix needs a decoder whose layers all attend alike, with no window")
-    prefix = w.floats("prefix_kv.weight", 2 * len(caches), caches[0].spec.heads, None, caches[0].spec.key_dim)
-    slots = prefix.shape[2]
+    prefix = w.floats("prefix_kv.weight", 2 * layers, caches[0].spec.heads, None, caches[0].spec.key_dim)
+    prefix, slots = prefix[[2 * layer + half for layer in w.inventory.kv_caches for half in (0, 1)]], prefix.shape[2]
 
     def store(*kv: Rows) -> Rows:
         for cache, k, v in zip(caches, kv[::2], kv[1::2], strict=True):

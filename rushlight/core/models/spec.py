@@ -7,6 +7,7 @@ from typing import Literal
 from rushlight.core.backends.state import CacheType, StateLayout
 from rushlight.core.layers.ends import Embedding, Head
 from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.layers.mtp import MTP
 from rushlight.core.layers.weights import Inventory, LayerSpec, RowSpec, Weights, optional
 from rushlight.core.tensors.tensor import Ints, Tensor
 
@@ -34,6 +35,7 @@ class ModelSpec:
     experts: int
     experts_used: int
     deep_stacks: int = 0  # rows that each token of a picture brings beside its embedding
+    mtp: MTP | None = None  # it only drafts, and so is no part of the inventory
 
     @property
     def vocab_size(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rushlight.core.quant.calibrate import Encoder
 from rushlight.core.quant.calibration_ops import CalibrationOps, Product
-from rushlight.core.quant.encode import checked_floats
+from rushlight.core.quant.encode import checked_floats, encode
 from rushlight.core.quant.gptq import GPTQ, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, fits, head_name, matrices
@@ -23,8 +23,22 @@ from rushlight.core.tensors.tensor import TensorType as T
 
 PROBE = T.IQ4_NL
 # Q4_0 is not among them because IQ4_NL has its size and less error.
-CHOICES = (T.Q2_K, T.Q3_K, T.IQ4_XS, T.IQ4_NL, T.Q4_K, T.Q4_1, T.Q5_0, T.Q5_K, T.Q5_1, T.Q6_K, T.Q8_0, T.F16)
-TRIAL_ROWS = 32
+CHOICES: tuple[T, ...] = (
+    T.IQ2_XXS,
+    T.IQ2_XS,
+    T.IQ2_S,
+    T.Q2_K,
+    T.IQ3_XXS,
+    T.IQ3_S,
+    T.Q3_K,
+    T.MXFP4,
+    T.IQ4_XS,
+    T.IQ4_NL,
+    T.Q4_K,
+)
+CHOICES += (T.Q4_1, T.Q5_0, T.Q5_K, T.Q5_1, T.Q6_K, T.Q8_0, T.F16)
+TRIAL_ROWS = 16
+PROBE_TRIES = 6  # scales for each group
 CELLS = 1 << 16  # the knapsack's steps between the smallest file and the budget
 
 Divergences = dict[str, dict[T, float]]
@@ -53,12 +67,19 @@ class _Trials(CalibrationOps):
     def try_types(self, name: str, matrix: Tensor, gptq: GPTQ | None, expert: int | None = None) -> None:
         if not fits(PROBE, matrix):
             return
-        self.encoder.encode(name, matrix, PROBE, gptq, expert=expert)
+        probe = self.encoder.encode(name, matrix, PROBE, gptq, expert=expert, tries=PROBE_TRIES)
         picked = np.linspace(0, matrix.rows - 1, min(TRIAL_ROWS, matrix.rows), dtype=int).tolist()
-        rows = checked_floats(name, matrix, np.concatenate([matrix.read(row, row + 1) for row in picked]), PROBE)
-        gptq = gptq or GPTQ(np.eye(matrix.columns, dtype=np.float32))
-        for kind in choices(matrix):
-            self.errors[name][kind] += gptq.cost(rows - decoded(gptq.encode(rows, kind), kind))  # type: ignore[assignment]
+        rows = checked_floats(name, matrix, matrix.pick(picked), PROBE)
+        # Feedback helps every type by about the same factor, so they are compared without it.
+        importance = gptq.importance() if gptq else np.ones(matrix.columns, np.float32)
+        weight = (gptq.cost(rows - probe.take(picked)) if gptq else 1) or 1
+        errors = {
+            kind: float(
+                (np.square(rows - decoded(encode(rows, kind, importance, by_size=False), kind)) @ importance).sum()
+            )
+            for kind in choices(matrix)
+        }
+        self.errors[name].update({kind: weight * error / (errors[PROBE] or 1) for kind, error in errors.items()})
 
 
 def measured_divergences(model: Layerwise, probing: Layerwise, encoder: Encoder) -> Divergences:
@@ -98,11 +119,12 @@ def _divergence_of_each(model: Layerwise, encoder: Encoder, probes: Tensors) -> 
             if name.startswith(f"blk.{index}."):
                 streams[name] = model.layer({**tensors, name: probes[name]}, index)(original)
         original = layer(original)
-    answer, divergences = model.answers(tensors), {}
+    likely = model.likely_tokens(tensors, original)
+    answer, divergences = model.answers(tensors, likely), {}
     expected = list(answer(original))
     for done, name in enumerate(probes):
         encoder.progress("comparing answers", done, len(probes))
-        own = model.answers({**tensors, name: probes[name]}) if name in (TABLE, HEAD) else answer
+        own = model.answers({**tensors, name: probes[name]}, likely) if name in (TABLE, HEAD) else answer
         divergences[name] = float(np.mean(list(map(model.distance, expected, own(streams.get(name, original))))))
     return divergences
 

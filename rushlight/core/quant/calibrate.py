@@ -11,21 +11,26 @@ import numpy as np
 
 from rushlight.core.quant.calibration_ops import CalibrationOps, Product
 from rushlight.core.quant.encode import checked_floats, converted, encode
-from rushlight.core.quant.gptq import GPTQ, damped
+from rushlight.core.quant.gptq import GPTQ, TRIES, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, head_name
 from rushlight.core.quant.spool import Spool
 from rushlight.core.quant.workers import Workers
+from rushlight.core.quant.workspace import Workspace
 from rushlight.core.tensors.tensor import Bytes, Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
 
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
+Move = Callable[[Floats, slice], Floats]  # what to add to some rows of a matrix
 
 DAMPING = 0.15  # far more than GPTQ's 0.01, which does no better on like text and much worse on other kinds
 TABLE_DAMPING = 0.05  # for a table that is the head too
 CORRECTION = 0.4  # of the least-squares move: all of it would fit the text too closely
 PIECE_ROWS = 192
 TABLE_WINDOWS = 16
+LEAST_ROWS = 32  # an expert that fewer tokens reach is rounded without feedback
+
+RareExperts = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,9 @@ class Encoder:
         matrix: Tensor,
         kind: TensorType,
         gptq: GPTQ | None,
-        move: Callable[[Floats, slice], Floats] | None = None,
+        move: Move | None = None,
         expert: int | None = None,
+        tries: int = TRIES,
     ) -> Tensor:
         """Encodes `matrix`, which is tensor `name` or one of its experts, and adds it to the spool."""
         result = np.empty((matrix.rows, row_bytes(kind, matrix.columns)), np.uint8)
@@ -64,7 +70,7 @@ class Encoder:
             rows = checked_floats(name, matrix, matrix.read(piece.start, piece.stop), kind)
             if gptq is None:
                 return encode(rows, kind, np.ones(matrix.columns, np.float32))
-            return gptq.encode(rows + move(rows, piece) if move else rows, kind)
+            return gptq.encode(rows + move(rows, piece) if move else rows, kind, tries)
 
         self.workers.each(lambda piece: np.copyto(result[piece], encoded(piece)), matrix.rows, PIECE_ROWS)
         matrix.release()
@@ -80,6 +86,7 @@ class _SideBySide(CalibrationOps):
     def __init__(self, model: Layerwise, encoder: Encoder, types: dict[str, TensorType]) -> None:
         super().__init__(model)
         self.encoder, self.types = encoder, types
+        self.rare: RareExperts = {}
 
     def multiplied(self, product: Product, residual: Floats | None) -> Floats:
         original, quantized = np.split(product.x, 2)
@@ -98,8 +105,10 @@ class _SideBySide(CalibrationOps):
         residual: Floats | None = None,
     ) -> Tensors:
         """A product that is added to a `residual` as it is can also make up for that stream's own errors."""
-        if not matrices.keys() <= self.types.keys():
-            return matrices
+        wanted = {name: matrix for name, matrix in matrices.items() if name in self.types}
+        if not wanted or (expert is not None and len(quantized) < LEAST_ROWS):
+            self.rare |= {name: [*self.rare.get(name, ()), expert or 0] for name in wanted}
+            return self._encoded(matrices, None, None, expert)
         product, missing = self.encoder.workers.product, original - quantized
         gptq = GPTQ(damped(self.encoder.hessian(quantized), len(quantized), DAMPING))
         if residual is not None:
@@ -114,8 +123,13 @@ class _SideBySide(CalibrationOps):
         def move(rows: Floats, piece: slice) -> Floats:
             return rows @ repair if residual is None else repair[piece]
 
+        return self._encoded(matrices, gptq, move, expert)
+
+    def _encoded(self, matrices: Tensors, gptq: GPTQ | None, move: Move | None, expert: int | None) -> Tensors:
         return {
             name: self.encoder.encode(name, matrix, self.types[name], gptq, move, expert)
+            if name in self.types
+            else matrix
             for name, matrix in matrices.items()
         }
 
@@ -129,26 +143,37 @@ def _drift(residual: Floats) -> Floats:
     return drift
 
 
-def calibrated(model: Layerwise, encoder: Encoder, types: dict[str, TensorType]) -> dict[str, Tensor]:
-    """Every tensor of the quantized model. `types` names the matrices."""
-    tensors, spec, head = encoder.tensors, model.spec, head_name(encoder.tensors, model.spec)
-    steps = len(spec.layers) + 2
-    encoder.progress("calibrating", 0, steps)
-    gptq = None
-    if head == TABLE:
-        few = Layerwise(model.ops, spec, model.sample.thinned(TABLE_WINDOWS))
+def _first_stream(model: Layerwise, encoder: Encoder, kind: TensorType) -> Floats:
+    tensors, gptq = encoder.tensors, None
+    if head_name(tensors, model.spec) == TABLE:
+        few = Layerwise(model.ops, model.spec, model.sample.thinned(TABLE_WINDOWS))
         gptq = encoder.head_gptq(few.head_inputs(tensors, few.final_stream(tensors)), TABLE)
-    table = encoder.encode(TABLE, tensors[TABLE], types[TABLE], gptq)
-    x = np.concatenate([model.embedded(tensors), model.embedded({**tensors, TABLE: table})])
-    del table, gptq
+    table = encoder.encode(TABLE, tensors[TABLE], kind, gptq)
+    return np.concatenate([model.embedded(tensors), model.embedded({**tensors, TABLE: table})])
 
-    ops = _SideBySide(model, encoder, types)
-    for index in range(len(spec.layers)):
+
+def calibrated(
+    model: Layerwise, encoder: Encoder, types: dict[str, TensorType], workspace: Workspace | None = None
+) -> tuple[dict[str, Tensor], RareExperts]:
+    """Every tensor of the quantized model. `types` names the matrices. A workspace keeps each block as it is done."""
+    tensors, spec, spool, ops = encoder.tensors, model.spec, encoder.spool, _SideBySide(model, encoder, types)
+    head, steps, first = head_name(tensors, spec), len(spec.layers) + 2, 0
+    if workspace and (saved := workspace.last_block(spool)):
+        (x, notes), saved = saved, None
+        first, ops.rare = notes["blocks"], notes["rare"]
+        for name in notes["spooled"]:
+            spool.expect(name, tensors[name], types[name])
+    else:
+        encoder.progress("calibrating", 0, steps)
+        x = _first_stream(model, encoder, types[TABLE])
+    for index in range(first, len(spec.layers)):
         encoder.progress("calibrating", index + 1, steps)
         x = ops.layer(tensors, index)(x)
+        if workspace:
+            workspace.save_block(spool, x, {"blocks": index + 1, "rare": ops.rare, "spooled": list(spool.tensors)})
     if head == HEAD:
         original, quantized = np.split(model.head_inputs(tensors, x), 2)
         ops.quantize(original, quantized, {HEAD: tensors[HEAD]})
     encoder.progress("calibrating", steps, steps)
     unused = {name: converted(name, tensors[name], kind, encoder.workers) for name, kind in types.items()}
-    return {**tensors, **unused, **encoder.spool.tensors}
+    return {**tensors, **unused, **spool.tensors}, ops.rare

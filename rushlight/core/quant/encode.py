@@ -14,8 +14,8 @@ PIECE_VALUES = 1 << 18  # one thread's work at a time, which stays in its cache
 FIXED_RULE = (TensorType.Q4_0, TensorType.Q4_1, TensorType.Q5_0, TensorType.Q5_1, TensorType.Q8_0)
 
 
-def encode(rows: Floats, kind: TensorType, importance: Floats | None = None) -> Bytes:
-    """[rows, bytes of a row]. `importance` says what an error in each column costs."""
+def encode(rows: Floats, kind: TensorType, importance: Floats | None = None, *, by_size: bool = True) -> Bytes:
+    """[rows, bytes of a row]. `importance` is what an error costs in each column; `by_size`, more in large weights."""
     if kind not in FORMATS:
         import gguf
 
@@ -30,8 +30,8 @@ def encode(rows: Floats, kind: TensorType, importance: Floats | None = None) -> 
         return search.packed(block, search.Rounded(codes, d, m), None).reshape(len(rows), -1)
     importance = np.ones(block.group, np.float32) if importance is None else np.array(importance, np.float32)
     best = search.fitted(block, groups, importance)
-    units = search.units_for(block, *best) if block.scales else None
-    result = search.rounded(block, groups, importance, search.neighbours(block, *best, units), None)
+    units = search.units_for(block, *best)
+    result = search.rounded(block, groups, importance, search.neighbours(block, *best, units), None, by_size)
     return search.packed(block, result, units).reshape(len(rows), -1)
 
 

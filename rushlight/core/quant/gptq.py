@@ -5,7 +5,8 @@ H = (I + F) diag(D) (I + F).T with F strictly upper triangular, that cost is the
 `D[j] * (e[j] + e[:j] @ F[:j, j])**2`. So columns are rounded in turn, each aiming to cancel the errors before it.
 
 A group's scale is chosen when its turn comes, by running the feedback through the group with many scales. Groups go
-in order of importance, and so do the columns within each.
+in order of importance, and so do the columns within each. A codebook rounds a group's columns together, so there the
+feedback runs only from group to group.
 """
 
 from dataclasses import dataclass
@@ -38,9 +39,9 @@ class _Factors:
     carried: list[Floats]  # for each group, [earlier columns, size]: how their errors move its best values
 
 
-def _factor(hessian: Floats, size: int) -> _Factors:
+def _factor(hessian: Floats, size: int, together: bool) -> _Factors:
     importance = hessian.diagonal().reshape(-1, size)
-    order = np.argsort(-importance, kind="stable") + np.arange(0, len(hessian), size)[:, None]
+    order = np.argsort(importance * (0 if together else -1), kind="stable") + np.arange(0, len(hessian), size)[:, None]
     order = order[np.argsort(-importance.sum(axis=1), kind="stable")]
     backwards = order.ravel()[::-1]
     upper = np.linalg.cholesky(hessian[np.ix_(backwards, backwards)])[::-1, ::-1]
@@ -49,7 +50,8 @@ def _factor(hessian: Floats, size: int) -> _Factors:
     groups = [slice(start, start + size) for start in range(0, len(upper), size)]
     within = np.array([upper[group, group] for group in groups])
     carried = [upper[: g.start, g] @ np.linalg.inv(own) for g, own in zip(groups, within, strict=True)]
-    return _Factors(order, costs.reshape(order.shape), within, carried)
+    costs = costs.reshape(order.shape)
+    return _Factors(order, np.vecdot(within**2, costs[:, None]) if together else costs, within, carried)
 
 
 class GPTQ:
@@ -61,19 +63,25 @@ class GPTQ:
 
     def prepare(self, kind: TensorType) -> None:
         if kind in FORMATS:
-            self._factors(FORMATS[kind].group)
+            self._factors(FORMATS[kind].group, bool(FORMATS[kind].grid))
+
+    def importance(self) -> Floats:
+        """What an error in each column costs, once the feedback has done what it can."""
+        factors, costs = self._factors(32, False), np.empty(len(self.hessian), np.float32)
+        costs[factors.order] = factors.costs
+        return costs
 
     def cost(self, errors: Floats) -> float:
         return float(np.vdot(errors @ self.hessian, errors))
 
-    def encode(self, rows: Floats, kind: TensorType) -> Bytes:
+    def encode(self, rows: Floats, kind: TensorType, tries: int = TRIES) -> Bytes:
         if kind not in FORMATS:
             return encode(rows, kind)
         block = FORMATS[kind]
-        factors, size = self._factors(block.group), block.group
+        factors, size = self._factors(block.group, bool(block.grid)), block.group
         shape = len(rows), len(factors.order)  # one value for each group
         units = None
-        if block.scales:  # shared by groups whose turns are far apart, so settled beforehand
+        if block.size > size:  # shared by groups whose turns are far apart, so settled beforehand
             groups = np.ascontiguousarray(rows).reshape(-1, size)
             units = search.units_for(block, *search.fitted(block, groups, np.ones(size, np.float32)))
         codes, errors = np.empty(rows.shape, np.uint8), np.empty(rows.shape, np.float32)
@@ -82,8 +90,8 @@ class GPTQ:
             group, done, weights = columns[0] // size, turn * size, rows[:, columns]
             best = np.ascontiguousarray(weights + errors[:, :done] @ factors.carried[turn])
             own_units = units and (units[0].reshape(shape)[:, group], units[1].reshape(shape)[:, group])
-            tries = search.storable(block, *search.guessed(block, best, TRIES), own_units)
-            result = search.rounded(block, best, factors.costs[turn], tries, factors.within[turn])
+            tried = search.storable(block, *search.guessed(block, best, tries), own_units)
+            result = search.rounded(block, best, factors.costs[turn], tried, factors.within[turn])
             codes[:, columns], scales[:, group], offsets[:, group] = result.codes, result.scales, result.offsets
             errors[:, done : done + size] = weights - result.values(block)
         whole = search.Rounded(codes.reshape(-1, size), scales.ravel(), offsets.ravel())

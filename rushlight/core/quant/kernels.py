@@ -39,7 +39,7 @@ from rushlight.core.tensors.tensor import TensorType
 
 def levels(block: BlockFormat) -> Sequence[int]:
     """What the codes stand for. Q8_0 keeps clear of -128, which some integer dot products cannot negate."""
-    return block.table or range(max(-block.zero, -127), 2 ** width(block.codes) - block.zero)
+    return sorted(set(block.table)) or range(max(-block.zero, -127), 2 ** width(block.codes) - block.zero)
 
 
 def widen(count: Value, stored: BytesAt, values: FloatsAt, *, kind: TensorType) -> None:
@@ -128,7 +128,7 @@ def pack(
                     out[byte, len(sources)] |= (picked >> width(parts[:number]) & 2**part.width - 1) << shift
 
 
-class _Groups:
+class Groups:
     """As many groups as there are lanes, from `first` on. Lanes past the last group repeat it."""
 
     def __init__(self, first: Value, count: Value, size: int) -> None:
@@ -137,6 +137,10 @@ class _Groups:
 
     def constant(self, number: float) -> Variable:
         return Variable((F32 * self.lanes)(number))
+
+    def scratch(self) -> Pointer:
+        """[member, lane]."""
+        return scratch(F32, self.size * self.lanes)
 
     def read(self, memory: Pointer, stride: int = 1) -> Value:
         return join([memory[number * stride] for number in self.numbers])
@@ -151,7 +155,7 @@ class _Groups:
 
     def load(self, values: Pointer, importance: Pointer, period: Value, by_size: bool) -> tuple[Pointer, Pointer]:
         """The values, and what an error in each costs. `importance` repeats every `period` groups."""
-        x, costs = (scratch(F32, self.size * self.lanes) for _ in range(2))
+        x, costs = self.scratch(), self.scratch()
         starts, squares = [number % period * self.size for number in self.numbers], self.constant(0)
         for member in loop(0, self.size):
             at = member * self.lanes, self.lanes
@@ -196,7 +200,7 @@ def fit(
     """
     block = FORMATS[kind]
     for first in loop(0, count, target().lanes):
-        groups = _Groups(first, count, block.group)
+        groups = Groups(first, count, block.group)
         x, costs = groups.load(values, importance, period, by_size=True)
         low, high = groups.constant(1e38 if block.m_sign > 0 else 0), groups.constant(-1e38)
         w, wx, best_scale, best_offset = (groups.constant(0) for _ in range(4))
@@ -246,6 +250,7 @@ def choose(
     *,
     kind: TensorType,
     fed_back: bool,
+    by_size: bool,
 ) -> None:
     """Rounds each group with each of its scales and offsets, [tries, count], and keeps the best in the first row.
 
@@ -253,12 +258,13 @@ def choose(
     """
     block = FORMATS[kind]
     size, choices = block.group, levels(block)
-    code_of = range(len(choices)) if block.table else range(choices[0] + block.zero, choices[-1] + block.zero + 1)
+    code_of: Sequence[int] = range(choices[0] + block.zero, choices[-1] + block.zero + 1)
+    code_of = [block.table.index(level) for level in choices] if block.table else code_of
     for first in loop(0, count, target().lanes):
-        groups = _Groups(first, count, size)
-        x, costs = groups.load(values, importance, period, by_size=not fed_back)
+        groups = Groups(first, count, size)
+        x, costs = groups.load(values, importance, period, by_size)
         places = [(member * groups.lanes, groups.lanes) for member in range(size)]
-        tried, kept = (scratch(F32, size * groups.lanes) for _ in range(2))
+        tried, kept = groups.scratch(), groups.scratch()
         best, best_scale, best_offset = (groups.constant(0) for _ in range(3))
         for attempt in loop(0, tries):
             scale, offset = groups.read(scales + attempt * count), groups.read(offsets + attempt * count)

@@ -13,17 +13,20 @@ from rushlight.core.backends.state import StateLayout
 from rushlight.core.layers.inputs import Pass, SequenceInput
 from rushlight.core.layers.weights import Inventory, Layer, Weights, optional
 from rushlight.core.models.spec import ModelSpec
-from rushlight.core.models.transformer import input_rows
+from rushlight.core.models.stage import input_rows
 from rushlight.core.tasks.perplexity import divergence, log_softmax
-from rushlight.core.tensors.tensor import Floats, Tensor
+from rushlight.core.tensors import views
+from rushlight.core.tensors.tensor import Floats, Ints, Tensor
 
 Tensors = Mapping[str, Tensor]
+LIKELY = 24
 
 
 @dataclass(frozen=True)
 class Sample:
     windows: Sequence[list[int]]  # all of one length
     prompt_length: int = 0  # of a prefix LM's
+    unanswered: int = 2  # the first half of each window, or with 8 the first eighth
 
     def thinned(self, most: int) -> "Sample":
         return replace(self, windows=self.windows[:: -(-len(self.windows) // most)])
@@ -97,14 +100,25 @@ class Layerwise:
     def head_inputs(self, tensors: Tensors, x: Floats) -> Floats:
         return self.by_window(optional(self.spec.norm, Weights(self.ops, tensors)))(x)
 
-    def answers(self, tensors: Tensors) -> Callable[[Floats], Iterator[Floats]]:
+    def likely_tokens(self, tensors: Tensors, x: Floats) -> Ints | None:
+        """Those that are among the best few anywhere in this text. The rest of a vocabulary hardly bears on a KL."""
+        if not self.spec.predicts or self.spec.vocab_size <= 100 * LIKELY:
+            return None
+        return np.unique([np.argpartition(rows, -LIKELY)[:, -LIKELY:] for rows in self.answers(tensors)(x)])
+
+    def answers(self, tensors: Tensors, tokens: Ints | None = None) -> Callable[[Floats], Iterator[Floats]]:
         """From the last stream to each window's log-probabilities, or unit vectors where a model only embeds.
 
-        Only a window's second half is answered, since the first has little to go on.
+        A window's start is not answered, since it has little to go on. Given `tokens`, there are only those.
         """
-        spec, w = self.spec, Weights(self.ops, tensors)
+        spec, first = self.spec, max(self.length // self.sample.unanswered, self.sample.prompt_length)
+        if tokens is not None and spec.head:
+            ends = [name for name in tensors if name.startswith(("output.weight", "output.bias", "token_embd.weight"))]
+            tensors = {**tensors, **{name: views.selected(tensors[name], tokens) for name in ends}}
+            spec = replace(spec, head=replace(spec.head, vocab_size=len(tokens)))
+        w = Weights(self.ops, tensors)
         norm, head = optional(spec.norm, w), spec.head.build(w) if spec.head and spec.predicts else lambda x: x
-        run, first = self.by_window(lambda x: head(norm(x))), max(self.length // 2, self.sample.prompt_length)
+        run = self.by_window(lambda x: head(norm(x)))
 
         def answer(x: Floats) -> Iterator[Floats]:
             for window in x.reshape(-1, self.length, x.shape[1]):
@@ -119,8 +133,12 @@ class Layerwise:
         return float(each.mean())
 
     def divergence(self, original: Tensors, changed: Tensors) -> float:
-        answers = (self.answers(tensors)(self.final_stream(tensors)) for tensors in (original, changed))
-        return float(np.mean(list(map(self.distance, *answers))))
+        return float(np.mean(self.divergences(original, [changed])))
+
+    def divergences(self, original: Tensors, changed: Sequence[Tensors]) -> Floats:
+        """[changed, windows]."""
+        answers = [self.answers(tensors)(self.final_stream(tensors)) for tensors in (original, *changed)]
+        return np.array([[self.distance(first, own) for own in rest] for first, *rest in zip(*answers, strict=True)]).T
 
 
 def pass_of(w: Weights, rows: Sequence[Rows]) -> Pass:

@@ -30,6 +30,10 @@ class QuantizeReport:
     code_use: dict[str, list[float]]  # for each block type, the share of weights that take each code, lowest first
     kl: float | None = None  # from the source, on text held out of the calibration
     cosine_distance: float | None = None  # the same for a model that only embeds, between the tokens' vectors
+    kl_by_text: dict[str, float] | None = None  # `kl` for each kind of text
+    rare_experts: dict[str, list[int]] | None = None  # that the text hardly reached, and so were plainly rounded
+    name: str | None = None  # the type or size that was asked for
+    files: list[str] | None = None
 
 
 def codes_of(block: BlockFormat, stored: Bytes) -> Bytes:

@@ -1,4 +1,4 @@
-"""Encoded tensors wait on disk, in a file that the system removes however the process ends."""
+"""Encoded tensors wait on disk, so that memory does not grow with the model."""
 
 from dataclasses import replace
 from typing import IO
@@ -17,6 +17,12 @@ class Spool:
 
     def add(self, name: str, original: Tensor, kind: TensorType, first_row: int, rows: Bytes) -> None:
         """Some rows of the tensor that takes the place of `original`."""
+        self.expect(name, original, kind)
+        self.file.seek(self.starts[name] + first_row * rows.shape[1])
+        self.file.write(rows.data)
+
+    def expect(self, name: str, original: Tensor, kind: TensorType) -> None:
+        """Tensors lie in the order in which they are first named."""
         width = row_bytes(kind, original.columns)
 
         def read(start: int, stop: int) -> Bytes:
@@ -26,5 +32,3 @@ class Spool:
         if name not in self.tensors:
             self.tensors[name] = replace(original, type=kind, read=read)
             self.starts[name], self.end = self.end, self.end + self.tensors[name].nbytes
-        self.file.seek(self.starts[name] + first_row * width)
-        self.file.write(rows.data)

@@ -90,6 +90,13 @@ class BlockFormat:
         return plain if plain == self.codes and self.scale_format == "integer" else ()
 
     @property
+    def loose_bytes(self) -> range:
+        """What is left of a block when it is cut into words that keep its codes whole."""
+        spare, part = self.nbytes % 4, self.codes[0]
+        in_front = isinstance(part, Grid) or part.place(0)[0] % 4
+        return range(spare) if in_front else range(self.nbytes - spare, self.nbytes)
+
+    @property
     def d_at(self) -> int:
         return self.d[0].place(0)[0]
 

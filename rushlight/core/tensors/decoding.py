@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
+from rushlight.core.tensors.blocks import FORMATS
 from rushlight.core.tensors.types import TensorType
 
 NOT_WEIGHTS = {TensorType[name] for name in ("Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64")}
@@ -55,3 +56,19 @@ def grid_of(name: str) -> NDArray[np.uint8]:
     owner.init_grid()
     ranks = np.searchsorted(owner.grid_map, owner.grid.reshape(owner.grid_shape))
     return np.asarray(ranks, np.uint8)
+
+
+@cache
+def grid_words(kind: TensorType) -> NDArray[np.uint8]:
+    """A word holds eight codes: in each byte one of the first four, and above it one of the rest.
+
+    These are the words for each field of signs (256 places), for each entry of the codebook, and for each entry again
+    as the second of two.
+    """
+    grid = FORMATS[kind].grid if kind in FORMATS else None
+    if not grid:
+        return np.zeros(1, np.uint8)
+    signs = 8 * np.unpackbits(np.resize(np.array(grid.sign_bytes(), np.uint8), (256, 1)), axis=1, bitorder="little")
+    entries = [np.pad(grid_of(grid.name), [(0, 0), (at, 8 - grid.size - at)]) for at in range(0, 8, grid.size)]
+    codes = np.vstack([signs, *entries])
+    return np.ascontiguousarray(codes[:, :4] | codes[:, 4:] << 4, np.uint8)

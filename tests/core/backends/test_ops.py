@@ -1,4 +1,6 @@
-"""Every native kernel against the NumPy backend, on each instruction set that this processor has, at awkward sizes."""
+"""Every kernel against the NumPy backend, at awkward sizes: on each instruction set here, and on a GPU."""
+
+from functools import cache
 
 import gguf
 import numpy as np
@@ -16,8 +18,22 @@ from rushlight.core.tensors.tensor import Tensor, TensorType
 pytestmark = pytest.mark.usefixtures("guard_pages")
 
 
-@pytest.fixture(params=supported_targets())
-def native(request):
+@cache
+def gpu_ops(adapter, plain):
+    from rushlight.core.backends.gpu.backend import GpuOps
+    from rushlight.core.backends.gpu.device import Device, device_for
+
+    if not plain:
+        return GpuOps(device_for(adapter))
+    device = Device(adapter, features=())
+    device.most_bindings = 8  # the least that WebGPU allows
+    return GpuOps(device)
+
+
+@pytest.fixture(params=[*supported_targets(), *(pytest.param(x, marks=pytest.mark.gpu) for x in ("gpu", "plain gpu"))])
+def tested(request):
+    if "gpu" in request.param:
+        return gpu_ops(request.getfixturevalue("adapter"), "plain" in request.param)
     return NativeOps(2, request.param)
 
 
@@ -47,11 +63,11 @@ def random_tensor(kind, *shape):
 
 def run(ops, build, *inputs, outputs=0):
     span = Span(ops.new_state(StateLayout()), len(inputs[0]), outputs)
-    return ops.compile(build(ops))([span], *inputs).copy()
+    return ops.read(ops.compile(build(ops))([span], *inputs)).copy()
 
 
-def assert_agree(native, build, *inputs, tolerance=2e-6, outputs=0):
-    got, want = (run(ops, build, *inputs, outputs=outputs) for ops in (native, ReferenceOps()))
+def assert_agree(tested, build, *inputs, tolerance=2e-6, outputs=0):
+    got, want = (run(ops, build, *inputs, outputs=outputs) for ops in (tested, ReferenceOps()))
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
 
 
@@ -71,85 +87,90 @@ def whole_bytes(rows, columns):
 
 
 @pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
-def test_quantized_product(native, kind):
+def test_quantized_product(tested, kind):
     tensor, x = random_tensor(kind, 75, 768), normal(7, 768)
-    together = run(native, product(tensor), x)
-    for native.loader.interleave in True, False:
-        assert np.array_equal(run(native, product(tensor), x[:1]), together[:1])
-        assert np.array_equal(run(native, product(tensor), x[1:]), together[1:])
+    together = run(tested, product(tensor), x)
+    for interleave in (True, False) if tested.name == "native" else ():
+        tested.loader.interleave = interleave
+        assert np.array_equal(run(tested, product(tensor), x[:1]), together[:1])
+        assert np.array_equal(run(tested, product(tensor), x[1:]), together[1:])
+    assert np.array_equal(run(tested, product(tensor), x[-1:]), together[-1:])
     build = product(tensor, bias=normal(75))
-    assert_agree(native, build, whole_bytes(11, 768))
-    assert_agree(native, build, normal(9, 768), tolerance=0.01)
-    each_weight, wanted = run(native, product(tensor), 127 * np.eye(768, dtype=np.float32)).T / 127, tensor.floats()
+    assert_agree(tested, build, whole_bytes(11, 768))
+    assert_agree(tested, build, normal(9, 768), tolerance=0.01)
+    each_weight, wanted = run(tested, product(tensor), 127 * np.eye(768, dtype=np.float32)).T / 127, tensor.floats()
     np.testing.assert_allclose(each_weight, wanted, rtol=3e-7, atol=3e-7 * wanted.max() * bool(FORMATS[kind].m_at))
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("F32", 2e-6), ("F16", 2e-4), ("BF16", 2e-4), ("F8_E4M3", 2e-6)])
-def test_float_products(native, kind, tolerance):
-    assert_agree(native, product(random_tensor(TensorType[kind], 41, 173)), normal(11, 173), tolerance=tolerance)
+def test_float_products(tested, kind, tolerance):
+    assert_agree(tested, product(random_tensor(TensorType[kind], 41, 173)), normal(11, 173), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("kind", [TensorType.Q8_0, TensorType.Q4_0, TensorType.F16], ids=lambda kind: kind.name)
-def test_integer_sums_do_not_overflow_at_the_extremes(native, kind):
+def test_integer_sums_do_not_overflow_at_the_extremes(tested, kind):
     weights = np.outer([1, -1, 0.99], np.ones(512)).astype(np.float32)
     weights[2, ::32] = -1
     tensor = Tensor.from_bytes(kind, weights.shape, gguf.quantize(weights, kind).view(np.uint8))
-    assert_agree(native, product(tensor), weights[:2] * 3, tolerance=2e-4)
+    assert_agree(tested, product(tensor), weights[:2] * 3, tolerance=2e-4)
 
 
-def test_fused_matrices_of_several_types_and_ragged_sizes(native):
+def test_fused_matrices_of_several_types_and_ragged_sizes(tested):
     kinds = [(TensorType.Q4_0, 64), (TensorType.Q4_0, 5), (TensorType.Q4_0, 33), (TensorType.Q8_0, 7)]
     tensors = [random_tensor(kind, rows, 512) for kind, rows in kinds]
-    assert_agree(native, product(*tensors, bias=normal(109)), whole_bytes(300, 512))
+    assert_agree(tested, product(*tensors, bias=normal(109)), whole_bytes(300, 512))
 
 
 @pytest.mark.parametrize("kind", [TensorType.Q8_0, TensorType.F16], ids=lambda kind: kind.name)
-def test_a_nan_input_is_not_rounded_away(native, kind):
+def test_a_nan_input_is_not_rounded_away(tested, kind):
     x = normal(3, 512)
     x[1, 77] = np.nan
-    assert np.isnan(run(native, product(random_tensor(kind, 8, 512)), x)).all(1).tolist() == [False, True, False]
+    assert np.isnan(run(tested, product(random_tensor(kind, 8, 512)), x)).all(1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize(("run_width", "layer_norm"), [(75, True), (25, False)])
-def test_norm(native, run_width, layer_norm):
-    weight, bias = normal(run_width), normal(run_width, seed=1) if layer_norm else None
-    assert_agree(native, lambda ops: lambda x: ops.norm(x, weight, bias, 1e-5, layer_norm), normal(5, 75) + 2)
+def test_norm(tested, run_width, layer_norm):
+    def build(ops):
+        weight, bias = ops.vector(normal(run_width)), ops.vector(normal(run_width, seed=1)) if layer_norm else None
+        return lambda x: ops.norm(x, weight, bias, 1e-5, layer_norm)
+
+    assert_agree(tested, build, normal(5, 75) + 2)
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "softplus"])
-def test_each_function_of_a_formula(native, name):
+def test_each_function_of_a_formula(tested, name):
     for spread in (2, 300):
-        assert_agree(native, lambda ops: lambda x: ops.map(getattr(formula, name), x), spread * normal(5, 74))
+        assert_agree(tested, lambda ops: lambda x: ops.map(getattr(formula, name), x), spread * normal(5, 74))
 
 
-def test_softplus_keeps_its_precision_near_zero(native):
+def test_softplus_keeps_its_precision_near_zero(tested):
     x = np.linspace(-30, 5, 74, dtype=np.float32)[None]
-    got = run(native, lambda ops: lambda x: ops.map(formula.softplus, x), x)
+    got = run(tested, lambda ops: lambda x: ops.map(formula.softplus, x), x)
     np.testing.assert_allclose(got, np.log1p(np.exp(x.astype(np.float64))), rtol=3e-6)
 
 
-def test_a_formula_of_rows_a_vector_and_a_column(native):
+def test_a_formula_of_rows_a_vector_and_a_column(tested):
     def build(ops):
         vector = ops.vector(normal(37))
         return lambda x: ops.map(
             lambda a, b, c, d: (1 - a) * d / 3 + b / (2 + formula.tanh(c)), *ops.split(x, [37, 37, 1]), vector
         )
 
-    assert_agree(native, build, normal(9, 75))
+    assert_agree(tested, build, normal(9, 75))
 
 
-def test_add_split_concat_and_outputs(native):
+def test_add_split_concat_and_outputs(tested):
     def build(ops):
         return lambda x: ops.outputs(
             ops.concat([ops.add(*ops.split(x, [35, 35]), 7.5), *ops.split_heads(x, 7, [3, 7])], 7)
         )
 
-    assert_agree(native, build, 4 * normal(9, 70), outputs=4)
+    assert_agree(tested, build, 4 * normal(9, 70), outputs=4)
 
 
-def test_rotate(native):
+def test_rotate(tested):
     partners = (5, 6, 7, 8, 9, 0, 1, 2, 3, 4, 11, 10, *range(12, 20))
-    assert_agree(native, lambda ops: lambda x, cos_sin: ops.rotate(x, cos_sin, partners), normal(5, 60), normal(5, 40))
+    assert_agree(tested, lambda ops: lambda x, cos_sin: ops.rotate(x, cos_sin, partners), normal(5, 60), normal(5, 40))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +182,7 @@ def test_rotate(native):
         Routing(3, renormalize=False, sigmoid=True),
     ],
 )
-def test_moe(native, routing):
+def test_moe(tested, routing):
     def build(ops):
         experts = {rows: random_tensor(TensorType.F32, 12, rows, 45) for rows in (32, 13)}
         matrix, vectors = ops.matrix(experts, normal(12, 45)), [ops.vector(normal(12, seed=seed)) for seed in (1, 2)]
@@ -172,16 +193,16 @@ def test_moe(native, routing):
 
         return moe
 
-    assert_agree(native, build, normal(23, 45), normal(23, 12))
+    assert_agree(tested, build, normal(23, 45), normal(23, 12))
 
 
 @pytest.mark.parametrize("outputs", [32, 21])
-def test_linear_by_head(native, outputs):
+def test_linear_by_head(tested, outputs):
     def build(ops):
         matrix = ops.matrix({"": random_tensor(TensorType.Q8_0, 3, outputs, 64)})
         return lambda x: ops.linear_by_head(x, matrix)
 
-    assert_agree(native, build, whole_bytes(11, 192))
+    assert_agree(tested, build, whole_bytes(11, 192))
 
 
 def in_pieces(ops, build, pieces, cache_type="f16", **span):
@@ -189,7 +210,7 @@ def in_pieces(ops, build, pieces, cache_type="f16", **span):
     function, width = build(ops, layout)
     program, state, x, results = ops.compile(function), ops.new_state(layout), normal(sum(pieces), width), []
     for count in pieces:
-        results.append(program([Span(state, count, **span)], x[state.length :][:count]).copy())
+        results.append(ops.read(program([Span(state, count, **span)], x[state.length :][:count])).copy())
         state.commit()
     return np.vstack(results)
 
@@ -252,31 +273,31 @@ STATEFUL = {
 
 
 @pytest.mark.parametrize(("build", "cache_type"), STATEFUL.values(), ids=STATEFUL)
-def test_a_layer_with_a_state_is_right_and_the_same_in_any_pieces(native, build, cache_type):
-    whole = in_pieces(native, build, [530], cache_type)
+def test_a_layer_with_a_state_is_right_and_the_same_in_any_pieces(tested, build, cache_type):
+    whole = in_pieces(tested, build, [530], cache_type)
     np.testing.assert_allclose(whole, in_pieces(ReferenceOps(), build, [530], cache_type), atol=5e-6)
-    assert np.array_equal(whole, in_pieces(native, build, [1, 250, 3, 1, 1, 1, 250, 11, 1, 11], cache_type))
+    assert np.array_equal(whole, in_pieces(tested, build, [1, 250, 3, 1, 1, 1, 250, 11, 1, 11], cache_type))
 
 
 @pytest.mark.parametrize("window", [0, 33])
-def test_attention_in_both_directions(native, window):
+def test_attention_in_both_directions(tested, window):
     scoring = Scoring(0.125, distance_bias=() if window else tuple(map(tuple, normal(6, 21).tolist())))
     build, runs = attention(6, KV(2, 64, 64, window), scoring), [range(3, 8), range(20, 269)]
-    got, want = (in_pieces(ops, build, [270, 270], bidirectional=runs) for ops in (native, ReferenceOps()))
+    got, want = (in_pieces(ops, build, [270, 270], bidirectional=runs) for ops in (tested, ReferenceOps()))
     np.testing.assert_allclose(got, want, atol=5e-6)
 
 
 @pytest.mark.parametrize(
     "kind", [*FORMATS, TensorType.F32, TensorType.F16, TensorType.BF16], ids=lambda kind: kind.name
 )
-def test_table_rows_equal_the_reference_s(native, kind):
+def test_table_rows_equal_the_reference_s(tested, kind):
     tensor = random_tensor(kind, 9, 512 if kind in FORMATS else 45)
-    assert np.array_equal(native.table(tensor)([8, 0, 3]), tensor.floats()[[8, 0, 3]])
+    assert np.array_equal(tested.table(tensor)([8, 0, 3]), tensor.floats()[[8, 0, 3]])
 
 
-def test_high_precision_keeps_what_eight_bit_inputs_lose(native):
+def test_high_precision_keeps_what_eight_bit_inputs_lose(tested):
     tensor, x = random_tensor(TensorType.Q8_0, 40, 512), normal(3, 512)
     x[:, ::32] *= 50
-    program = native.compile(product(tensor, bias=normal(40))(native), high_precision=True)
-    got, want = program([Span(native.new_state(StateLayout()), 3, 0)], x), x @ tensor.floats().T + normal(40)
-    np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+    program = tested.compile(product(tensor, bias=normal(40))(tested), high_precision=True)
+    got, want = program([Span(tested.new_state(StateLayout()), 3, 0)], x), x @ tensor.floats().T + normal(40)
+    np.testing.assert_allclose(tested.read(got), want, atol=1e-4 * np.abs(want).max())

@@ -32,8 +32,8 @@ WINDOWS_LOST = {"mistral": 8, "qwen2-window": 8}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_folder_matches_transformers(case, backend):
-    assert_matches(answers(FAMILIES / case, backend, context=len(IDS)), case)
+def test_folder_matches_transformers(case, any_backend):
+    assert_matches(answers(FAMILIES / case, any_backend, context=len(IDS)), case)
 
 
 @pytest.mark.parametrize(
@@ -48,18 +48,14 @@ def test_gguf_from_llama_cpp_matches_transformers(case, backend, caplog):
 @pytest.mark.parametrize("case", CONVERTED)
 def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
     ours, theirs = open_checkpoint(FAMILIES / case), open_checkpoint(FAMILIES / case / "model.gguf")
-    drafting = f"blk.{len(configure(ours).layers)}."  # the converter keeps a block for multi-token prediction
-    assert ours.tensors.keys() == {name for name in theirs.tensors if not name.startswith(drafting)}
+    assert ours.tensors.keys() == theirs.tensors.keys()
     for name, tensor in ours.tensors.items():
         assert tensor.type == theirs.tensors[name].type, name
         rounding = 2**-11 if case.startswith("gemma") and "norm" in name else 1e-6  # it adds the 1 in half precision
         np.testing.assert_allclose(tensor.floats(), theirs.tensors[name].floats(), rtol=rounding, err_msg=name)
         if tensor.rows > 9:
             assert np.array_equal(tensor.read(3, 9), tensor.read(0, tensor.rows)[3:9]), name
-    by_block = ("block_count", "recurrent_layers") if any(name.startswith(drafting) for name in theirs.tensors) else ()
     for key in ours.metadata.keys() & theirs.metadata.keys() - {"general.name"}:
-        if key.endswith(by_block):
-            continue
         assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
 
 
@@ -70,8 +66,8 @@ def test_every_family_has_a_case():
 
 
 @pytest.mark.parametrize("case", ["gemma3", "qwen3-moe", "gpt2", "qwen35", "qwen35-moe"])
-def test_token_by_token_matches_transformers(case, backend):
-    transformer = build(FAMILIES / case, backend)
+def test_token_by_token_matches_transformers(case, any_backend):
+    transformer = build(FAMILIES / case, any_backend)
     state = transformer.new_state()
     assert_matches(np.vstack([extend(transformer, state, IDS[: count + 1]) for count in range(len(IDS))]), case)
 

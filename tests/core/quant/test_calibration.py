@@ -55,7 +55,9 @@ def test_calibration_does_less_damage_than_rounding_on_text_that_it_has_not_seen
     rounded = {name: converted(name, tensor, plan.types[name], workers) for name, tensor in tensors.items()}
     with tempfile.TemporaryFile() as file:
         encoder = Encoder(tensors, workers, Spool(file), lambda *progress: None)
-        result = calibrated(layerwise(checkpoint, windows[:40]), encoder, {n: plan.types[n] for n in matrices(tensors)})
+        result, _ = calibrated(
+            layerwise(checkpoint, windows[:40]), encoder, {n: plan.types[n] for n in matrices(tensors)}
+        )
         assert {name: tensor.type for name, tensor in result.items()} == plan.types
         judge = layerwise(checkpoint, windows[40:])
         share = 1 if path.name in ("gemma4-moe", "qwen4-moe") else 0.75  # most of their matrices are a block wide
@@ -79,3 +81,19 @@ def test_the_knapsack_finds_what_trying_everything_finds():
         possible = [kinds for kinds in itertools.product(*sizes.values()) if total(sizes, kinds) <= limit]
         assert tuple(chosen) == min(possible, key=lambda kinds: total(damages, kinds))
     assert chosen == [TensorType.F16] * 3
+
+
+def test_rare_experts_are_named_and_gates_keep_their_precision():
+    checkpoint, workers = open_checkpoint(FAMILIES / "qwen35-moe"), Workers(1)
+    tensors, plan = checkpoint.tensors, plan_for(checkpoint.tensors, configure(checkpoint), "Q8_0")
+    with tempfile.TemporaryFile() as file:
+        encoder = Encoder(tensors, workers, Spool(file), lambda *progress: None)
+        result, rare = calibrated(
+            layerwise(checkpoint, [[5] * 40]), encoder, {n: plan.types[n] for n in matrices(tensors)}
+        )
+        spec, name = configure(checkpoint), "blk.0.ffn_up_exps.weight"
+        assert len(rare[name]) >= spec.experts - spec.experts_used
+        np.testing.assert_allclose(result[name].floats()[rare[name]], tensors[name].floats()[rare[name]], atol=0.005)
+        assert "blk.0.attn_qkv.weight" in encoder.spool.tensors  # though it is one product with the gates
+        for kept in "ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_conv1d.weight", "ffn_gate_inp.weight":
+            assert result[f"blk.0.{kept}"] is tensors[f"blk.0.{kept}"]

@@ -16,7 +16,9 @@ from rushlight.core.tensors.tensor import Tensor, TensorType
 from rushlight.errors import RushlightError
 from tests.oracles.block_errors import RECORD, TYPES, seeded_weights, squared_error
 
-every_type = pytest.mark.parametrize("kind", list(FORMATS)[:12], ids=lambda kind: kind.name)
+every_type = pytest.mark.parametrize(
+    "kind", dict.fromkeys([*list(FORMATS)[:12], *(TensorType[name] for name in TYPES)]), ids=lambda kind: kind.name
+)
 
 
 def awkward_rows():
@@ -47,7 +49,8 @@ def test_awkward_rows_stay_close(kind):
     plain = GPTQ(np.eye(256, dtype=np.float32))
     for stored in encode(rows, kind, np.ones(256, np.float32)), plain.encode(rows, kind):
         errors = np.linalg.norm(gguf.dequantize(stored, kind) - rows, axis=1)
-        step = 2.0 ** (1 - sum(part.width for part in FORMATS[kind].codes))
+        block = FORMATS[kind]
+        step = 2.0 ** (1 - (8 * block.nbytes // block.size if block.grid else sum(part.width for part in block.codes)))
         assert (errors <= 2 * step * np.linalg.norm(rows, axis=1) + 1e-20).all()
 
 
@@ -65,7 +68,7 @@ def test_importance_and_feedback_each_lessen_the_error_in_the_outputs(kind):
         feedback.encode(weights, kind),
     )
     plain, weighted, fed_back = (np.square(unseen @ (gguf.dequantize(e, kind) - weights).T).sum() for e in encodings)
-    assert weighted < 0.9 * plain
+    assert weighted < (1 if kind == TensorType.MXFP4 else 0.9) * plain  # powers of two leave little to choose
     assert fed_back < 0.6 * weighted
 
 

@@ -12,7 +12,7 @@ from rushlight.core.backends.native.compiler import Kernel, Source, compiler_for
 from rushlight.core.backends.native.kernels import attention as attention_kernels
 from rushlight.core.backends.native.kernels import experts, matmul, recurrent, rows, sparse
 from rushlight.core.backends.native.layout import InputFormat
-from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part, grid_words
+from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part
 from rushlight.core.backends.native.memory import allocate_returnable
 from rushlight.core.backends.native.pool import pool_for
 from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
@@ -20,9 +20,10 @@ from rushlight.core.backends.native.recording import Argument, Extent, Rows
 from rushlight.core.backends.native.sampler import Sampler
 from rushlight.core.backends.native.target import choose_target
 from rushlight.core.backends.ops import FAR, Program, Recurrence, Routing, Scoring, Selection
-from rushlight.core.backends.paged import PagedState
+from rushlight.core.backends.paged import HostMemory, PagedState
 from rushlight.core.backends.state import MOST_DRAFTS, KVRef, Recurrent, RecurrentRef, StateLayout
 from rushlight.core.sampling import Candidates, Stage
+from rushlight.core.tensors.decoding import grid_words
 from rushlight.core.tensors.tensor import Floats, Tensor
 
 
@@ -45,6 +46,10 @@ class NativeOps:
         self.batch: Batch
         self.high_precision = False
 
+    @property
+    def dispatches(self) -> int:
+        return self.pool.steps_run
+
     def matrix(self, tensors: Mapping[str, Tensor], bias: Floats | None = None) -> Matrix:
         return self.loader.load(list(tensors.values()), bias)
 
@@ -58,7 +63,7 @@ class NativeOps:
         return np.array(values, np.float32, order="C")
 
     def new_state(self, layout: StateLayout) -> PagedState:
-        return PagedState(layout, allocate_returnable)
+        return PagedState(layout, HostMemory(layout, allocate_returnable))
 
     def compile(self, function: Callable[..., Rows], *, high_precision: bool = False) -> Program:
         def record(batch: Batch) -> Rows:

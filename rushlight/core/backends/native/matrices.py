@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from rushlight.core.backends.native.memory import Arena, address, round_up
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.machine import SMALL_BYTES, available_memory
 from rushlight.core.tensors.blocks import FORMATS
-from rushlight.core.tensors.decoding import grid_of
 from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Ints, StoredRows, Tensor, TensorType, row_bytes
 from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
@@ -41,22 +39,6 @@ class Matrix:
     inputs: int
     outputs: int
     parts: list[Part]
-
-
-@cache
-def grid_words(kind: TensorType) -> Bytes:
-    """A word holds eight codes: in each byte one of the first four, and above it one of the rest.
-
-    These are the words for each field of signs (256 places), for each entry of the codebook, and for each entry again
-    as the second of two.
-    """
-    grid = FORMATS[kind].grid if kind in FORMATS else None
-    if not grid:
-        return np.zeros(1, np.uint8)
-    signs = 8 * np.unpackbits(np.resize(np.array(grid.sign_bytes(), np.uint8), (256, 1)), axis=1, bitorder="little")
-    entries = [np.pad(grid_of(grid.name), [(0, 0), (at, 8 - grid.size - at)]) for at in range(0, 8, grid.size)]
-    codes = np.vstack([signs, *entries])
-    return np.ascontiguousarray(codes[:, :4] | codes[:, 4:] << 4, np.uint8)
 
 
 class MatrixLoader:

@@ -114,7 +114,7 @@ def work(own: Value, board: WordsAt, threads: Value, start: Value, end: Value) -
 
 class Pool:
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.steps_run = threads, 0
         self.work = compiler.kernel(work)
         self.board = allocate(8 * (LANES + threads * SPACING)).view(np.int64)
         self.board_at = address(self.board)

@@ -85,6 +85,7 @@ class NativeProgram:
         else:
             stride = max(1, len(self.addresses) * WORK_BETWEEN_STOPS // (count * self.batch.row_work))
             self.pool.run([*self.addresses[:-1:stride], self.addresses[-1]])
+        self.pool.steps_run += len(self.batch.steps)
         for span, extent in zip(spans, extents, strict=True):
             span.state.next = extent
         return self.result.array(int(self.result.extent.words[0]))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 
+from rushlight.core.layers.weights import Weights
 from rushlight.core.models.family import Family
 from rushlight.core.models.fused import unfused
 from rushlight.core.models.header import Header
@@ -105,6 +106,7 @@ def configure(checkpoint: Checkpoint, context: int | None = None) -> ModelSpec:
     if checkpoint.metadata.get("rushlight.headless") and "output.weight" not in checkpoint.tensors:
         spec = replace(spec, head=None)
     _refuse_unused(spec, header)
+    spec = _with_mtp(spec, family, header)
 
     trained = trained_context(header)
     if table := checkpoint.tensors.get("position_embd.weight"):
@@ -114,6 +116,17 @@ def configure(checkpoint: Checkpoint, context: int | None = None) -> ModelSpec:
         log.warning("a context of %d is more than the %d tokens that the model was made for", spec.context, trained)
     for key in sorted(header.values.keys() - header.asked - INCIDENTAL_KEYS)[:10]:
         log.warning("ignoring the model's setting %s = %s", quoted(key), quoted(header.values[key]))
+    return spec
+
+
+def _with_mtp(spec: ModelSpec, family: Family, header: Header) -> ModelSpec:
+    """The model is whole without that layer, so a fault in it is no reason for a refusal."""
+    try:
+        if spec.predicts and (mtp := family.mtp(header)):
+            mtp.build(Weights(None, header.tensors).of_layer(header.layers))
+            return replace(spec, mtp=mtp)
+    except RushlightError as error:
+        log.warning("the model's layer for multi-token prediction is not used: %s", error)
     return spec
 
 

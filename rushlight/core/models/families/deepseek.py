@@ -22,6 +22,7 @@ LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 class DeepSeek(Family):
     architecture = "deepseek2"
     model_types: tuple[str, ...] = ("deepseek_v3", "glm4_moe_lite")
+    has_mtp = True
     header_defaults = {"expert_weights_norm": False}
     defaults = {"norm_topk_prob": True, "first_k_dense_replace": 1}
     assumed = {"rope_interleave": True, "moe_layer_freq": 1, "scoring_func": "sigmoid", "partial_rotary_factor": 1}

@@ -30,6 +30,7 @@ class Glm4(Family):
 class Glm4Moe(Family):
     architecture = "glm4moe"
     model_types: tuple[str, ...] = ("glm4_moe",)
+    has_mtp = True
     mlp_norm = "post_attention_norm"
     header_defaults = {"expert_weights_norm": False}
     defaults = {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "norm_topk_prob": True, "first_k_dense_replace": 1}

@@ -23,6 +23,7 @@ class Qwen35(Qwen3):
     model_types: tuple[str, ...] = ("qwen3_5", "qwen3_5_text")
     mrope_sections: tuple[int, ...] = (11, 11, 10)
     mrope_interleaved = True
+    has_mtp = True
     mlp_norm = "post_attention_norm"
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
     assumed = {"attn_output_gate": True, "mlp_only_layers": [], "output_gate_type": "silu"}
@@ -71,7 +72,7 @@ class Qwen35(Qwen3):
 
     def mixer(self, h: Header, index: int) -> LayerSpec:
         recurrent = h.pattern("attention.recurrent_layers", h.integer("full_attention_interval", 4), index)
-        return self.delta_net(h) if recurrent else self.attention(h, index)
+        return self.delta_net(h) if recurrent and index < h.layers else self.attention(h, index)
 
     def delta_net(self, h: Header) -> GatedDeltaNet:
         return GatedDeltaNet(h.hidden, recurrence(h, "tiled"), conv_taps(h), h.norm_eps)

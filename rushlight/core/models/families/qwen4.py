@@ -37,6 +37,7 @@ HASH_KEYS |= {"ngram_heads_offsets": "head_offsets"}
 
 class Qwen4(Qwen35):
     architecture = "qwen4"
+    has_mtp = False  # its own has hyper-connections
     model_types: tuple[str, ...] = ("qwen4", "qwen4_text")
     defaults = {"max_position_embeddings": 32768, "head_dim": 256}
     assumed = {"indexer_kv_heads": 1}

@@ -37,17 +37,10 @@ def _moved(word: Value, up: int) -> Value:
     return word << up if up >= 0 else word >> -up
 
 
-def loose_bytes(form: BlockFormat) -> range:
-    """What is left of a block when it is cut into words that keep its codes whole."""
-    spare, part = form.nbytes % 4, form.codes[0]
-    in_front = isinstance(part, Grid) or part.place(0)[0] % 4
-    return range(spare) if in_front else range(form.nbytes - spare, form.nbytes)
-
-
 def interleave(item: Value, source: BytesAt, panels: BytesAt, *, kind: TensorType, blocks: int) -> None:
     """A register's worth of rows, with each block's words side by side and then its loose bytes. No byte changes."""
     form, lanes = FORMATS[kind], target().lanes
-    stride, loose = blocks * form.nbytes, loose_bytes(form)
+    stride, loose = blocks * form.nbytes, form.loose_bytes
     for block in loop(0, blocks):
         reader = Blocks(source + item * (lanes * stride) + block * form.nbytes, stride, form)
         out = panels + item * (lanes * stride) + block * (lanes * form.nbytes)
@@ -64,7 +57,7 @@ class Blocks:
     """One block of each of several rows. Bytes are loaded when they are first asked for, and never from outside it."""
 
     def __init__(self, first: Pointer, stride: int | None, form: BlockFormat, tables: Pointer | None = None) -> None:
-        """There is no `stride` between rows that are interleaved. `tables` are those of `matrices.grid_words`."""
+        """There is no `stride` between rows that are interleaved. `tables` are those of `decoding.grid_words`."""
         self.first, self.stride, self.form, self.lanes = first, stride, form, target().lanes
         self.chunks: dict[int, list[Value]] = {}
         if form.grid and tables and stride:
@@ -91,7 +84,7 @@ class Blocks:
     def _place(self, byte: int, size: int) -> tuple[list[Value], int]:
         """Consecutive words that hold these bytes, and where they start in them."""
         if self.stride is None:
-            loose, count = loose_bytes(self.form), self.form.nbytes // 4
+            loose, count = self.form.loose_bytes, self.form.nbytes // 4
             if byte in loose:
                 after = (self.first + 4 * count * self.lanes).of(U8 if len(loose) == 1 else U16)
                 return [after[0, self.lanes].to(U32)], byte - loose[0]

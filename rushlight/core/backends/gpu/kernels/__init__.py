@@ -1,0 +1,1 @@
+"""Each function adds one operation's WGSL to a shader."""
