@@ -11,7 +11,7 @@ test: .venv/installed-dev
 	$(PYTEST) $(TESTS)
 
 quick: .venv/installed-dev
-	$(PYTEST) -m 'not (slow or ray or large)' $(TESTS)
+	$(PYTEST) -m 'not (slow or gpu or ray or large)' $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def read_bandwidth(threads: int) -> float:
     memory[:] = 1
     for streams, ahead in ((1, 0), (1, 2048), (2, 1024), (4, 0), (4, 512)):
         kernel, seconds = compiler.kernel(sweep, streams=streams, ahead=ahead), []
-        for _ in range(5):
+        for _ in range(3):
             started = time.perf_counter()
             pool_for(compiler, threads).run_items(kernel, TOTAL_BYTES // ITEM_BYTES, address(memory))
             seconds.append(time.perf_counter() - started)

@@ -29,7 +29,7 @@ def main() -> None:
                 label = f"{ratio}x, off the scale" if float(ratio) > LONGEST else f"{ratio}x"
                 bar(LEFT, y + place * BAR_HEIGHT, min(float(ratio), LONGEST) * unit, colour, label)
     shapes.append(f'<path d="M{LEFT + unit:.0f} {TOP - 4}V{bottom}" stroke="black" stroke-dasharray="4 3"/>')
-    shapes.append(f'<text x="{LEFT + unit:.0f}" y="{bottom + 14}" text-anchor="middle">llama.cpp</text>')
+    shapes.append(f'<text x="{LEFT + unit:.0f}" y="{bottom + 14}" text-anchor="middle">the faster peer</text>')
     frame = f'viewBox="0 0 {WIDTH} {bottom + 24}" font-family="sans-serif" font-size="12"'
     lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', '<rect width="100%" height="100%" fill="white"/>']
     PAGE.with_suffix(".svg").write_text("\n".join([*lines, *shapes, "</svg>\n"]), encoding="utf-8")

@@ -1,13 +1,12 @@
 """What surrounds the forward pass: start-up, memory, sampling, batching and speculation.
 
-    python benchmarks/costs.py [startup] [memory] [sampling] [batch] [speculation]
+    python benchmarks/costs.py [startup] [memory] [sampling] [batch] [speculation] [drafts] [serial] [search]
 
 `startup` needs llama-cpp-python. Every figure is a median of runs taken in turn.
 """
 
 import argparse
 import compileall
-import os
 import statistics
 import subprocess
 import sys
@@ -16,9 +15,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 from speed import model_file, output_of
 
 import rushlight
+from rushlight.core.layers.inputs import SequenceInput
 from rushlight.files import cache_folder
 
 RUSHLIGHT = sys.executable, "-m", "rushlight"
@@ -53,13 +54,13 @@ def seconds(work: Callable[[], object]) -> float:
 
 def startup(options: argparse.Namespace) -> None:
     compileall.compile_dir(Path(rushlight.__file__).parent, quiet=1)  # as installing it does
-    for name in ("smol-Q4_0", "1b-Q4_0"):
+    for name in ("smol-Q4_0", "1b-Q8_0", "6b-Q4_0"):
         path = model_file(options.models, name)
         command = *RUSHLIGHT, "generate", "-m", path, "-n", 1, "-t", 2, "Hello"
         with tempfile.TemporaryDirectory() as empty:
             first = seconds(lambda c=command: output_of(*c, environment={"RUSHLIGHT_CACHE": empty}))
         ours, theirs = in_turn(
-            9,
+            3 if "6b" in name else 7,
             lambda c=command: seconds(lambda: output_of(*c)),
             lambda p=path: seconds(lambda: output_of(options.peer_python, "-c", PEER_GENERATE, p)),
         )
@@ -67,13 +68,55 @@ def startup(options: argparse.Namespace) -> None:
 
 
 def memory(options: argparse.Namespace) -> None:
-    for name in ("smol-Q4_0", "1b-Q4_K", "6b-Q4_0"):
-        path = model_file(options.models, name)
-        command = [*RUSHLIGHT, "generate", "-m", str(path), "-n", "8", "--raw", " the" * 500]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        assert status == 0
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(f"memory, {name}: {peak / 1e6:.0f} MB at peak for a file of {path.stat().st_size / 1e6:.0f} MB")
+    for name in ("smol-Q4_0", "1b-Q4_K", "1b-IQ2_XS", "6b-Q4_0"):
+        path, resident, private = model_file(options.models, name), 0, 0
+        command = [*RUSHLIGHT, "generate", "-m", str(path), "-n", "4", "--raw", " the" * 128]
+        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            now = process.memory_info()
+            resident, private = max(resident, now.rss), max(private, now.rss - getattr(now, "shared", 0))
+            time.sleep(0.01)
+        sizes = f"{resident / 1e6:.0f} MB at peak, {private / 1e6:.0f} MB private"
+        print(f"memory, {name}: {sizes}, for a file of {path.stat().st_size / 1e6:.0f} MB")
+
+
+def drafts(options: argparse.Namespace) -> None:
+    """What a pass with drafts costs, and with the hybrid what making them costs. Random weights accept none."""
+    for name in ("1b-Q4_0", "6b-Q4_0", "hybrid-Q4_K"):
+        model = rushlight.load(model_file(options.models, name)).engine.model
+        state = model.new_state()
+
+        def check(rows: int, model=model, state=state) -> float:
+            return seconds(lambda: model.logits([SequenceInput(state, [1] * rows, outputs=rows, drafts=rows - 1)]))
+
+        one, three = in_turn(7, lambda: check(1), lambda: check(3))
+        print(f"drafts, {name}: one row {one * 1e3:.1f} ms, three rows {three / one:.2f}x")
+        if model.predictor:
+            state.rollback()
+
+            def draft(model=model, state=state) -> float:
+                return seconds(lambda: model.head(model.predictor.predict(SequenceInput(state, [1]), [])[None]))
+
+            print(f"drafts, {name}: making one takes {in_turn(7, draft)[0] / one:.2f} of a step")
+
+
+def serial(options: argparse.Namespace) -> None:
+    """With one row, the steps that work on rows have one item, and so one thread."""
+    model = rushlight.load(model_file(options.models, "6b-Q4_0"), speculate=False)
+    speed = model.benchmark(prompt_tokens=0, gen_tokens=8, repeats=2, profile=True).decode
+    steps = speed.milliseconds_per_token
+    alone = sum(ms for label, ms in steps.items() if not label.startswith(("matmul", "attention")))
+    print(f"serial, 6b: {alone:.2f} of {sum(steps.values()):.0f} ms, {speed.dispatches_per_token:.0f} barriers a token")
+
+
+def search(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (notes := Path(folder, "notes")).mkdir()
+        (notes / "rushes.txt").write_text(QUOTED)
+        output_of(*RUSHLIGHT, "embed", "-f", notes, "-o", index := Path(folder, "index.jsonl"))
+        index.write_bytes(index.read_bytes() * 100_000)
+        (took,) = in_turn(5, lambda: seconds(lambda: output_of(*RUSHLIGHT, "search", "lamps", "--index", index)))
+        print(f"search, 100,000 passages: {took:.2f} s")
 
 
 def sampling(options: argparse.Namespace) -> None:
@@ -136,7 +179,7 @@ def speculation(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (startup, memory, sampling, batch, speculation)}
+    parts = {part.__name__: part for part in (startup, memory, sampling, batch, speculation, drafts, serial, search)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument(

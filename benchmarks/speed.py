@@ -1,11 +1,9 @@
-"""Rushlight and llama.cpp in turn, on the same files and threads: medians and ratios.
+"""Rushlight, llama.cpp and ik_llama.cpp in turn, on the same files and threads: medians, and ratios to the faster.
 
-    pip install llama-cpp-python        # compiles llama.cpp for this processor
-    python benchmarks/speed.py          # SmolLM2 at Q4_0 and Q8_0
-    python benchmarks/speed.py all --llama-bin DIR --llama-avx2-bin DIR
+    python benchmarks/speed.py all --llama-bin llama.cpp/build/bin --ik-bin ik_llama.cpp/build/bin
 
-llama.cpp's own llama-bench is a little faster than its Python binding, so published figures use --llama-bin.
-Either way llama.cpp runs with flash attention on and off, and the better median counts.
+Each peer is timed by its own llama-bench. The first round tries flash attention on and off, and the later ones keep
+whichever was better for the prompt and for generation. ik_llama.cpp repacks its weights (-rtr 1).
 """
 
 import argparse
@@ -14,8 +12,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +26,7 @@ from rushlight.core.models.families import configure
 from rushlight.core.tensors.tensor import TensorType
 from rushlight.files import cache_folder
 
-Rates = tuple[float | None, float | None]  # tokens a second: prompt, generation
+Rates = tuple[float, float]  # tokens a second: prompt, generation
 
 
 @dataclass(frozen=True)
@@ -37,21 +34,20 @@ class Case:
     title: str
     file: str  # shape-TYPE
     prompt_tokens: int = 512
-    gen_tokens: int = 128
+    gen_tokens: int = 64
     depth: int = 0
-    sequences: int = 1
-    busy_core: bool = False
-    avx2: bool = False
 
 
 CASES = {
-    **{f"smol-{kind}": Case(f"SmolLM2 {kind}", f"smol-{kind}") for kind in ("Q4_0", "Q8_0", "Q4_K_M", "F16", "BF16")},
-    **{f"1b-{kind}": Case(f"1B shape {kind}", f"1b-{kind}", 512, 48) for kind in ("Q4_0", "Q4_K", "Q8_0")},
-    "6b-Q4_0": Case("6B shape Q4_0", "6b-Q4_0", 128, 16),
-    "depth": Case("SmolLM2 Q4_0 at depth 4096", "smol-Q4_0", 512, 64, depth=4096),
-    "busy": Case("SmolLM2 Q4_0, one core busy", "smol-Q4_0", 0, 64, busy_core=True),
-    "batch": Case("1B shape Q4_0, 16 sequences", "1b-Q4_0", 0, 24, sequences=16),
-    "avx2": Case("1B shape Q4_0, held to AVX2", "1b-Q4_0", 512, 48, avx2=True),
+    **{f"smol-{kind}": Case(f"SmolLM2 {kind}", f"smol-{kind}") for kind in ("Q4_0", "Q8_0", "Q4_K_M", "F16")},
+    **{
+        f"1b-{kind}": Case(f"1B shape {kind}", f"1b-{kind}", 128, 16)
+        for kind in ("Q4_0", "Q4_K", "Q8_0", "IQ3_S", "IQ2_XS", "MXFP4")
+    },
+    "6b-Q4_0": Case("6B shape Q4_0", "6b-Q4_0", 32, 8),
+    "moe-Q4_K": Case("MoE shape Q4_K", "moe-Q4_K", 512, 32),
+    "hybrid-Q4_K": Case("Hybrid shape Q4_K", "hybrid-Q4_K", 128, 16),
+    "depth": Case("SmolLM2 Q4_0 at depth 2048", "smol-Q4_0", 256, 32, depth=2048),
 }
 
 
@@ -73,80 +69,58 @@ def output_of(*command: object, environment: dict[str, str] | None = None) -> st
     return done.stdout
 
 
-def bench_options(case: Case, path: Path, threads: int) -> list[object]:
-    sizes = ["--prompt-tokens", case.prompt_tokens, "--gen-tokens", case.gen_tokens, "--depth", case.depth]
-    return ["--model", path, "--threads", threads, *sizes]
-
-
-def rates_in(text: str) -> Rates:
-    result = json.loads(text)
+def run_rushlight(case: Case, path: Path, threads: int) -> Rates:
+    sizes = "--prompt-tokens", case.prompt_tokens, "--gen-tokens", case.gen_tokens, "--depth", case.depth
+    command = sys.executable, "-m", "rushlight", "bench", "-m", path, "-t", threads, *sizes, "--repeats", 1, "--json"
+    result = json.loads(output_of(*command))
     return result["prompt_tokens_per_s"], result["gen_tokens_per_s"]
 
 
-def run_rushlight(case: Case, path: Path, threads: int) -> Rates:
-    options = *bench_options(case, path, threads), "--sequences", case.sequences, "--repeats", 1, "--json"
-    environment = {"RUSHLIGHT_ISA": "avx2"} if case.avx2 else {}
-    return rates_in(output_of(sys.executable, "-m", "rushlight", "bench", *options, environment=environment))
-
-
-def run_llama(case: Case, path: Path, flash: bool, options: argparse.Namespace) -> Rates:
-    programs = options.llama_avx2_bin if case.avx2 else options.llama_bin
-    if programs is None:
-        script = Path(__file__).with_name("llama_peer.py")
-        arguments = *bench_options(case, path, options.threads), "--flash", int(flash)
-        return rates_in(output_of(options.peer_python, script, *arguments))
-    common = "-m", path, "-t", options.threads, "-fa", "on" if flash else "off"
-    if case.sequences > 1:
-        sizes = "-c", 4096, "-npp", 1, "-ntg", case.gen_tokens, "-npl", case.sequences, "-tb", options.threads
-        lines = output_of(programs / "llama-batched-bench", *common, *sizes, "--output-format", "jsonl").splitlines()
-        return None, next(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))
-    sizes = "-p", case.prompt_tokens, "-n", case.gen_tokens, "-d", case.depth, "-r", 1
-    tests = json.loads(output_of(programs / "llama-bench", *common, *sizes, "-o", "json"))
-    prompt, generation = (next((test["avg_ts"] for test in tests if test[key]), None) for key in ("n_prompt", "n_gen"))
+def run_peer(case: Case, path: Path, peer: str, flash: bool, options: argparse.Namespace) -> Rates:
+    if peer == "llama.cpp":
+        program, own = options.llama_bin, ("-fa", "on" if flash else "off")
+    else:
+        program, own = options.ik_bin, ("-fa", int(flash), "-rtr", 1)
+    sizes = "-p", case.prompt_tokens, "-n", case.gen_tokens, *(("-d", case.depth) if case.depth else ()), "-r", 1
+    tests = json.loads(
+        output_of(program / "llama-bench", "-m", path, "-t", options.threads, *own, *sizes, "-o", "json")
+    )
+    prompt, generation = (next(test["avg_ts"] for test in tests if test[key]) for key in ("n_prompt", "n_gen"))
     return prompt, generation
 
 
-@contextmanager
-def other_process(busy: bool) -> Iterator[None]:
-    process = subprocess.Popen([sys.executable, "-c", "while True: pass"]) if busy else None
-    try:
-        yield
-    finally:
-        if process:
-            process.kill()
-            process.wait()
-
-
-def bytes_per_step(case: Case, path: Path) -> int:
-    """The weights and the cache that one step of generation has to read."""
+def bytes_per_step(case: Case, path: Path) -> float:
+    """The weights and the state that one step of generation has to read."""
     checkpoint = open_model(path)
-    tensors, layout = dict(checkpoint.tensors), configure(checkpoint).inventory(checkpoint.tensors).layout
-    if "output.weight" in tensors:
-        del tensors["token_embd.weight"]
-    slots = case.sequences * (case.depth + case.gen_tokens // 2)
-    cache = slots * sum(layout.token_bytes.values()) + case.sequences * 4 * layout.floats
-    return cache + sum(tensor.nbytes for tensor in tensors.values())
+    spec = configure(checkpoint)
+    inventory, share = spec.inventory(checkpoint.tensors), spec.experts_used / (spec.experts or 1)
+    weights = sum(x.nbytes * (share if "_exps" in name else 1) for name, x in inventory.matrices.items())
+    cache = (case.depth + case.gen_tokens // 2) * sum(inventory.layout.token_bytes.values())
+    return weights + cache + 4 * inventory.layout.floats
 
 
 def compare(case: Case, options: argparse.Namespace) -> str:
-    path, runs, bandwidths = model_file(options.models, case.file), [], []
+    path, runs, bandwidths = model_file(options.models, case.file), defaultdict(list), []
+    peers = ["llama.cpp", *(["ik"] if options.ik_bin and not case.depth else [])]  # its llama-bench has no depth
+    settings = {peer: [False, True] for peer in peers}
     for _ in range(options.rounds):
         bandwidths.append(read_bandwidth(options.threads))
-        with other_process(case.busy_core):
-            peers = [run_llama(case, path, flash, options) for flash in (False, True)]
-            runs.append([run_rushlight(case, path, options.threads), *peers])
-        print(case.title, runs[-1], f"{bandwidths[-1] / 1e9:.1f} GB/s", file=sys.stderr)
+        runs["ours", None].append(run_rushlight(case, path, options.threads))
+        for peer, flashes in settings.items():
+            for flash in flashes:
+                runs[peer, flash].append(run_peer(case, path, peer, flash, options))
+            settings[peer] = {max(flashes, key=lambda flash: runs[peer, flash][0][phase]) for phase in (0, 1)}
+    print(case.title, dict(runs), file=sys.stderr)
     cells = [case.title]
     for phase in (0, 1):
-        if runs[0][0][phase] is None:
-            cells += ["", ""]
-            continue
-        ours, *theirs = (statistics.median(run[engine][phase] for run in runs) for engine in range(3))
+        medians = {key: statistics.median(run[phase] for run in own) for key, own in runs.items()}
+        ours, theirs = medians["ours", None], [max(medians[peer, flash] for flash in settings[peer]) for peer in peers]
         digits = int(max(theirs) < 100)
-        cells += [f"{ours:.{digits}f} / {max(theirs):.{digits}f}", f"{ours / max(theirs):.2f}x"]
+        cells += [" / ".join(f"{rate:.{digits}f}" for rate in (ours, *theirs)), f"{ours / max(theirs):.2f}x"]
     bandwidth = statistics.median(bandwidths)
-    share = ours / case.sequences * bytes_per_step(case, path) / bandwidth
-    return f"| {' | '.join(cells)} | {share:.0%} of {bandwidth / 1e9:.0f} GB/s |"
+    return (
+        f"| {' | '.join(cells)} | {ours * bytes_per_step(case, path) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s |"
+    )
 
 
 def main() -> None:
@@ -157,16 +131,12 @@ def main() -> None:
     parser.add_argument(
         "--models", type=Path, default=cache_folder() / "benchmarks", help="missing files are made here"
     )
-    parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has llama-cpp-python")
-    parser.add_argument("--llama-bin", type=Path, help="a folder with llama-bench and llama-batched-bench")
-    parser.add_argument("--llama-avx2-bin", type=Path, help="the same, compiled for AVX2 only")
+    parser.add_argument("--llama-bin", type=Path, required=True, help="a folder with llama.cpp's llama-bench")
+    parser.add_argument("--ik-bin", type=Path, help="the same for ik_llama.cpp")
     options = parser.parse_args()
     names = list(CASES) if options.cases == ["all"] else options.cases
-    for name in names:
-        if name not in CASES:
-            parser.error(f"there is no case {name}")
-        if (CASES[name].avx2 and not options.llama_avx2_bin) or (CASES[name].sequences > 1 and not options.llama_bin):
-            parser.error(f"the case {name} needs llama.cpp's own programs")
+    if unknown := set(names) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()}")
     print("| Work | Prompt, tokens/s | Ratio | Generation, tokens/s | Ratio | Share of read bandwidth |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in names:

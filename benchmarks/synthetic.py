@@ -1,61 +1,92 @@
-"""Random-weight Llama files in the shapes of real models. They are good for timing and nothing else."""
+"""Random-weight files in the shapes of real models. They are good for timing and nothing else."""
 
 from pathlib import Path
 
-import gguf
 import numpy as np
 
+from rushlight.api.quantizing.model_files import write_files
+from rushlight.core.formats import open_checkpoint
+from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.tensors.blocks import FORMATS
-from rushlight.core.tensors.tensor import TensorType
+from rushlight.core.tensors.checkpoint import Checkpoint
+from rushlight.core.tensors.tensor import Tensor, TensorType
 
-# hidden, layers, feed-forward, heads, kv heads
-SHAPES = {"1b": (2048, 22, 5632, 32, 4), "6b": (4096, 28, 13696, 32, 2)}  # TinyLlama-1.1B, ChatGLM3-6B
-BLOCK_SCALES = {TensorType.Q4_0: 4e-3, TensorType.Q8_0: 2e-4, TensorType.Q4_K: 5e-5, TensorType.Q6_K: 1e-5}
+SHAPES = {  # architecture, hidden, layers, feed-forward, heads, KV heads, head size
+    "1b": ("llama", 2048, 22, 5632, 32, 4, 64),  # TinyLlama-1.1B
+    "6b": ("llama", 4096, 28, 13696, 32, 2, 128),  # ChatGLM3-6B
+    "moe": ("qwen3moe", 2048, 6, 768, 32, 4, 128),  # six of Qwen3-30B-A3B's 48 layers
+    "hybrid": ("qwen35", 2048, 24, 6144, 8, 2, 256),  # a Qwen3.5 of about 1.5B
+}
+KEYS = {
+    "qwen3moe": {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768},
+    "qwen35": {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "full_attention_interval": 4}
+    | {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 16}
+    | {"ssm.inner_size": 2048},
+}
+# A block's scale, of a size that keeps the activations finite.
+SCALES = {"Q4_0": 4e-3, "Q8_0": 2e-4, "Q4_K": 5e-5, "Q6_K": 1e-5, "IQ3_S": 1e-4, "IQ2_XS": 3e-4}
 
 
-def random_blocks(kind: TensorType, rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
-    form = FORMATS[kind]
-    blocks = np.frombuffer(bytearray(rng.bytes(rows * columns // form.size * form.nbytes)), np.uint8)
-    blocks = blocks.reshape(-1, form.nbytes)
-    for at in {form.d_at, form.m_at} - {None}:
-        scales = rng.choice([-1, 1], (len(blocks), 1)) * BLOCK_SCALES[kind]
-        blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
+def random_matrix(kind: TensorType, shape: tuple[int, ...], seed: int) -> Tensor:
+    """Its rows are made as they are written."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        rng, count = np.random.default_rng([seed, start]), (stop - start) * shape[-1] // kind.block_values
+        if kind == TensorType.F16:
+            return (0.02 * rng.standard_normal((stop - start, shape[-1]), np.float32)).astype(np.float16).view(np.uint8)
+        blocks = np.frombuffer(bytearray(rng.bytes(count * kind.block_bytes)), np.uint8).reshape(count, -1)
+        if kind == TensorType.MXFP4:
+            blocks[:, 0] = 120
+        for at in {FORMATS[kind].d_at, FORMATS[kind].m_at} - {None} if FORMATS[kind].d else ():
+            scales = np.array([-1, 1], np.float16) * np.float16(SCALES[kind.name])
+            blocks[:, at : at + 2] = rng.choice(scales, (count, 1)).view(np.uint8)
+        return blocks.reshape(stop - start, -1)
+
+    return Tensor(kind, shape, read)
+
+
+def layer_shapes(shape: str, layer: int) -> dict[str, tuple[int, ...]]:
+    architecture, hidden, layers, ffn, heads, kv_heads, head = SHAPES[shape]
+    hybrid, (stack, suffix) = architecture == "qwen35", ((128,), "_exps") if architecture == "qwen3moe" else ((), "")
+    shapes = {"attn_norm": (hidden,), "post_attention_norm" if hybrid else "ffn_norm": (hidden,)}
+    if hybrid and (layer + 1) % 4 and layer < layers:
+        shapes |= {"attn_qkv": (6144, hidden), "attn_gate": (2048, hidden), "ssm_out": (hidden, 2048)}
+        shapes |= {"ssm_beta": (16, hidden), "ssm_alpha": (16, hidden), "ssm_conv1d": (6144, 4), "ssm_norm": (128,)}
+        shapes |= {"ssm_a": (16,), "ssm_dt.bias": (16,)}
+    else:
+        shapes |= {"attn_q": (heads * head * (1 + hybrid), hidden), "attn_output": (hidden, heads * head)}
+        shapes |= dict.fromkeys(("attn_k", "attn_v"), (kv_heads * head, hidden))
+        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm") if architecture != "llama" else (), (head,))
+    shapes |= {"ffn_gate_inp": (*stack, hidden)} if stack else {}
+    shapes |= {f"ffn_{name}{suffix}": (*stack, ffn, hidden) for name in ("gate", "up")}
+    if layer == layers:
+        shapes |= {"nextn.eh_proj": (hidden, 2 * hidden), "nextn.enorm": (hidden,), "nextn.hnorm": (hidden,)}
+    return shapes | {f"ffn_down{suffix}": (*stack, hidden, ffn)}
 
 
 def write_synthetic(path: Path, vocabulary_from: Path, shape: str, kind: TensorType) -> None:
-    hidden, layers, ffn, heads, kv_heads = SHAPES[shape]
-    keys, rng = hidden // heads * kv_heads, np.random.default_rng(0)
-    writer = gguf.GGUFWriter(None, "llama")
-    writer.add_context_length(8192)
-    writer.add_embedding_length(hidden)
-    writer.add_block_count(layers)
-    writer.add_feed_forward_length(ffn)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(1e-5)
-    fields = gguf.GGUFReader(vocabulary_from).fields
-    for name, field in fields.items():
-        if name.startswith("tokenizer."):
-            writer.add_key_value(name, field.contents(), *field.types)
-    vocab_size = len(fields["tokenizer.ggml.tokens"].data)
-
-    def add_matrix(name: str, rows: int, columns: int, kind: TensorType = kind) -> None:
-        writer.add_tensor(f"{name}.weight", random_blocks(kind, rows, columns, rng), raw_dtype=kind)
-
-    add_matrix("token_embd", vocab_size, hidden)
-    add_matrix("output", vocab_size, hidden, kind if kind == TensorType.Q8_0 else TensorType.Q6_K)
-    writer.add_tensor("output_norm.weight", np.ones(hidden, np.float32))
-    outputs = {"attn_q": hidden, "attn_k": keys, "attn_v": keys, "attn_output": hidden, "ffn_gate": ffn, "ffn_up": ffn}
-    for layer in range(layers):
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(hidden, np.float32))
-        for name, rows in outputs.items():
-            add_matrix(f"blk.{layer}.{name}", rows, hidden)
-        add_matrix(f"blk.{layer}.ffn_down", hidden, ffn)
-    unfinished = path.with_suffix(".part")
-    writer.write_header_to_file(unfinished)
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    unfinished.replace(path)
+    """The hybrid has a layer for multi-token prediction."""
+    (architecture, hidden, layers, ffn, heads, kv_heads, head), drafting = SHAPES[shape], int(shape == "hybrid")
+    source, rng = open_checkpoint(vocabulary_from), np.random.default_rng(0)
+    keys = {"context_length": 8192, "embedding_length": hidden, "block_count": layers + drafting}
+    keys |= {"feed_forward_length": ffn, "attention.head_count": heads, "attention.head_count_kv": kv_heads}
+    keys |= {"attention.key_length": head, "attention.value_length": head, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys |= {"rope.freq_base": 1e4, "rope.dimension_count": head} | KEYS.get(architecture, {})
+    keys |= {"nextn_predict_layers": 1} if drafting else {}
+    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
+    metadata |= {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
+    shapes = dict.fromkeys(("token_embd", "output"), (source.tensors["token_embd.weight"].rows, hidden))
+    shapes["output_norm"] = (hidden,)
+    for layer in range(layers + drafting):
+        shapes |= {f"blk.{layer}.{name}": own for name, own in layer_shapes(shape, layer).items()}
+    tensors = {}
+    for seed, (name, own) in enumerate(shapes.items()):
+        if len(own) == 1:
+            tensor = Tensor.from_floats(np.full(own, -0.1 if name.endswith("ssm_a") else "norm" in name))
+        elif name.endswith(("conv1d", "_inp")):
+            tensor = Tensor.from_floats(rng.normal(0, 0.5 if "conv" in name else 0.02, own))
+        else:
+            larger = name == "output" and kind not in (TensorType.Q8_0, TensorType.F16)
+            tensor = random_matrix(TensorType.Q6_K if larger else kind, own, seed)
+        tensors[name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"] = tensor
+    write_files({path: gguf_contents(Checkpoint(metadata, tensors))}, lambda done, total: None)

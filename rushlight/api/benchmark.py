@@ -49,6 +49,8 @@ def benchmark(
             raise RushlightError("a profile needs the native backend")
         # An engine of its own has no speculation, and leaves the model's prefix cache alone.
         runs = _Runs(replace(runtime, engine=Engine(model)), depth, repeats, profile)
+        if prompt_tokens and model.spec.experts:  # so that every expert has been mapped, as in a model that is in use
+            runs.measure(prompt_tokens, 0, 1, repeats=1)
         prefill = runs.measure(prompt_tokens, 0, 1) if prompt_tokens else None
         decode = runs.measure(1, gen_tokens, sequences) if gen_tokens else None
         return Benchmark(model.ops.name, model.ops.isa, model.ops.threads, prefill, decode)
@@ -66,11 +68,12 @@ class _Runs:
         self._stream(history, 3).result()  # also compiles and touches everything once
         self.cached = runtime.engine.cached(history[:depth])
 
-    def measure(self, prefilled: int, decoded: int, sequences: int) -> Speed:
+    def measure(self, prefilled: int, decoded: int, sequences: int, repeats: int = 0) -> Speed:
+        repeats = repeats or self.repeats
         engine, ops = self.runtime.engine, self.runtime.engine.model.ops
         tokens, rates, steps, seconds = (decoded or prefilled) * sequences, [], Counter[str](), 0.0
         dispatches, host_seconds = ops.dispatches, 0.0
-        for _ in range(self.repeats):
+        for _ in range(repeats):
             engine.forget()
             engine.remember(self.cached)
             prompts = [self.cached.keys.tolist() + self._random_ids(prefilled) for _ in range(sequences)]
@@ -87,8 +90,8 @@ class _Runs:
             seconds, host_seconds = seconds + elapsed, host_seconds + time.thread_time() - worked
         if steps:
             steps["Python and sampling"] = round(seconds * 1e9) - steps.total()
-        shares = {label: nanoseconds / 1e6 / tokens / self.repeats for label, nanoseconds in steps.most_common()}
-        count = tokens * self.repeats
+        shares = {label: nanoseconds / 1e6 / tokens / repeats for label, nanoseconds in steps.most_common()}
+        count = tokens * repeats
         host = 1000 * host_seconds / count if ops.name == "gpu" else None
         return Speed(statistics.median(rates), shares, (ops.dispatches - dispatches) / count, host)
 

@@ -3,10 +3,12 @@
 A command's module imports NumPy and the API inside that function, so that help and completion stay quick.
 """
 
+import atexit
 import gc
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import NoReturn
 
 COMMANDS = {
@@ -20,6 +22,14 @@ COMMANDS = {
 START_UP_SECONDS = 2
 
 
+def _leave(status: list[int]) -> None:
+    """The last of the exit handlers. Taking every module and the vocabulary apart would only cost time."""
+    if status:
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stderr.flush()
+        os._exit(status[0])
+
+
 def main() -> NoReturn:
     """Exits with 0 when done, 1 for bad input or a failure, 2 for bad usage and 130 when interrupted."""
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
@@ -28,6 +38,7 @@ def main() -> NoReturn:
     resume = threading.Timer(START_UP_SECONDS, gc.enable)
     resume.daemon = True
     resume.start()
+    atexit.register(_leave, final := list[int]())
     try:
         from rushlight.cli.app import run
 
@@ -38,5 +49,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:  # already dealt with; Python must not try again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    gc.freeze()  # nor is it worth doing on the way out
+    final.append(status)
     sys.exit(status)

@@ -23,7 +23,7 @@ from rushlight.prompts.messages import Message
 from rushlight.tokenizers.protocol import Tokenizer
 
 PIECE_TOKENS = 200
-CANDIDATES = 2000
+CANDIDATES = 2000  # at a temperature of 1. Tidier text reads better, and teaches less
 
 SHARES = {"prose": 0.48, "code": 0.17, "chat": 0.21, "arithmetic": 0.06, "languages": 0.08}
 OPENINGS = {

@@ -2,11 +2,11 @@
 
 import re
 import struct
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType as ValueType
 
 from rushlight.core.formats.identify import identify
 from rushlight.core.formats.mapped import MAX_TENSORS, MappedFile
@@ -18,6 +18,13 @@ from rushlight.errors import RushlightError
 MAX_KEYS = 10_000
 MAX_ITEMS = 1 << 22  # in all of a header's lists together; the largest vocabularies have about a million
 MAX_HEADER_BYTES = 128 << 20
+
+
+class ValueType(IntEnum):
+    """The gguf package has these too, but importing it would be a twentieth of a short run."""
+
+    UINT8, INT8, UINT16, INT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY, UINT64, INT64, FLOAT64 = range(13)
+
 
 SCALARS: dict[int, str] = {
     ValueType.UINT8: "B",

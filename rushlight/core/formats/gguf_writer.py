@@ -4,9 +4,8 @@ import struct
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType as ValueType
 
-from rushlight.core.formats.gguf_reader import SCALARS
+from rushlight.core.formats.gguf_reader import SCALARS, ValueType
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.core.tensors.tensor import Tensor
 

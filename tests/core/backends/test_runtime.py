@@ -42,6 +42,10 @@ def compiles(caplog):
 
 
 def test_a_missing_damaged_or_unwritable_cache_only_costs_a_compile(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "other"))
+    monkeypatch.setattr("rushlight.core.backends.native.compiler.QUIET_SECONDS", 1e9)
+    assert not compiles(caplog)  # a short wait is not worth a notice
+    monkeypatch.setattr("rushlight.core.backends.native.compiler.QUIET_SECONDS", 0)
     monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path))
     assert compiles(caplog)
     assert not compiles(caplog)

@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from rushlight.core.backends.native.vector import F32, F64, I32, I64, U8, Operan
 from rushlight.core.machine import after_fork
 from rushlight.errors import RushlightError, log
 from rushlight.files import cache_folder, replacing
+
+QUIET_SECONDS = 1.5  # of compiling. A new model takes longer; the few kernels of another command or setting do not
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Compiler:
         self.fingerprint = _digest(_source_digest(), repr(llvm.llvm_version_info), repr(target))
         self.kernels: dict[object, Kernel] = {}
         self.lock = threading.Lock()
-        self.announced = False
+        self.compiling_seconds = 0.0
         after_fork(self, Compiler._unlock)
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -102,10 +105,11 @@ class Compiler:
         path = cache_folder() / "kernels" / self.fingerprint / name
         code = _read_checked(path)
         if code is None:
-            if not self.announced:
-                self.announced = True
-                log.warning("compiling kernels for this processor; they are kept for next time")
+            started, before = time.perf_counter(), self.compiling_seconds
             code = self.machine.emit_object(self.optimised(source, constants, name))
+            self.compiling_seconds += time.perf_counter() - started
+            if before <= QUIET_SECONDS < self.compiling_seconds:
+                log.warning("compiling kernels for this processor; they are kept for next time")
             with suppress(OSError, RushlightError):  # a cache that cannot be written only costs the next compile
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as file:

@@ -84,7 +84,7 @@ class Dot:
             self.sums = _by_register(pinned, self.sums + _pair_products(w, x))
         elif isa in PAIRWISE:
             self._add_pairs(w, x)
-        elif isa == "neon" and self.bits == 8:
+        elif "neon" in target().needs and self.bits == 8:
             self.sums = _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, self.sums, w, x)
         else:
             for low in range(0, 32, element.bits):
@@ -108,6 +108,21 @@ class Dot:
             self.sums = _by_register(pinned, self.sums + _pair_products(pairs, pairs.type(1)))
         self.pairs, self.count = [], 0
         return self.sums
+
+
+def dots_of_two(words: Sequence[Value], first: Pointer, second: Pointer) -> tuple[Value, Value]:
+    """What two `Dot`s of bytes would add up for two tokens, in half as many instructions. It needs Arm's i8mm.
+
+    `smmla` multiplies eight columns of two tokens by those of two rows, and gives [token, row].
+    """
+    rows = len(words[0])
+    sums = [(I32 * 4)(0)] * (rows // 2)
+    for at in range(0, len(words), 2):
+        inputs = join([first[at, 2], second[at, 2]]).view(I8)
+        for pair, row in enumerate(range(0, rows, 2)):
+            weights = words[at].shuffle([row, rows + row, row + 1, rows + row + 1], words[at + 1]).view(I8)
+            sums[pair] = intrinsic("llvm.aarch64.neon.smmla.v4i32.v16i8", I32 * 4, sums[pair], inputs, weights)
+    return join([own[:2] for own in sums]), join([own[2:] for own in sums])
 
 
 def look_up(table: Sequence[int], words: Value) -> Value:
@@ -178,5 +193,5 @@ def pause() -> None:
     """Lets a few dozen cycles go by, and a sibling hardware thread have them."""
     if target().triple.startswith("x86_64"):
         intrinsic("llvm.x86.sse2.pause", None)
-    elif target().isa == "neon":
+    elif "neon" in target().needs:
         intrinsic("llvm.aarch64.isb", None, I32(15))

@@ -1,6 +1,8 @@
 """The processor that kernels are compiled for."""
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -46,9 +48,21 @@ TARGETS = (  # best first
     Target("avx512bw", 16, 32, _AVX512),
     Target("avxvnni", 8, 16, (*_AVX2, "avxvnni")),
     Target("avx2", 8, 16, _AVX2),
+    Target("i8mm", 4, 32, ("neon", "dotprod", "i8mm")),
     Target("neon", 4, 32, ("neon", "dotprod")),
     Target("portable", 4, 16, ()),
 )
+
+
+def _has_i8mm() -> bool:
+    """Neither LLVM nor NumPy looks for it."""
+    system = sys.platform
+    if system == "darwin":
+        found, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        name = b"hw.optional.arm.FEAT_I8MM"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(found), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return bool(found.value)
+    return system == "linux" and bool(ctypes.CDLL(None).getauxval(26) >> 13 & 1)  # AT_HWCAP2 and HWCAP2_I8MM
 
 
 @cache
@@ -56,7 +70,7 @@ def supported_targets() -> dict[str, Target]:
     """What this processor can run, best first. All but the best are held to the features that they need."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("arm64", "aarch64")):  # LLVM does not look for the dot product; NumPy does, on every system
-        features = {"neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
+        features = {"neon": True, "dotprod": __cpu_features__["ASIMDDP"], "i8mm": _has_i8mm()}
     else:
         features = dict(llvm.get_host_cpu_features())
     targets: dict[str, Target] = {}

@@ -66,8 +66,17 @@ class Blocks:
     def _looked_up(self, grid: Grid, stride: int, tables: Pointer) -> Pointer:
         """A word for each eight codes: [words, rows]. Scalar loads are quicker at this than any gather instruction."""
         words = scratch(U32, self.form.size // 8 * self.lanes)
+        count = self.form.size // grid.size
+        indices = scratch(U16, count * self.lanes)
+        for row in (
+            loop(0, self.lanes) if grid.index[1:] else ()
+        ):  # an index in several parts is quicker put together so
+            for first in range(0, count, 16):
+                indices[row * count + first, 16] = _in_lanes(
+                    self.first + row * stride, grid.index, range(first, first + 16)
+                )
         for row in loop(0, self.lanes):
-            block = self.first + row * stride
+            block, own = self.first + row * stride, indices + row * count
 
             def field(part: Bits, index: int, block: Pointer = block) -> Value:
                 byte, shift = part.place(index)
@@ -76,8 +85,8 @@ class Blocks:
             for octet in range(self.form.size // 8):
                 word = tables[field(grid.signs, octet)]
                 for half, entry in enumerate(range(8 * octet // grid.size, 8 * (octet + 1) // grid.size)):
-                    index = _merge(field(part, entry) << width(grid.index[:n]) for n, part in enumerate(grid.index))
-                    word |= tables[index + (256 + (half << width(grid.index)))]
+                    index = own[entry].to(I64) if grid.index[1:] else field(grid.index[0], entry)
+                    word |= (tables + (256 + (half << width(grid.index))))[index]
                 words[octet * self.lanes + row] = word
         return words
 
@@ -158,6 +167,23 @@ class Blocks:
             words, offset = self._place(places[0], 1)
             return _spread(words[offset // 4], offset % 4, shifts) & mask
         return _merge(self.integer((part,), first + i) << 8 * i + up for i in range(4))
+
+
+def _in_lanes(block: Pointer, parts: tuple[Bits, ...], indices: range) -> Value:
+    """Several integers of one block, as 16-bit lanes. AVX2 cannot shift those by lane, but can multiply them."""
+    fields = []
+    for number, part in enumerate(parts):
+        places, shifts = zip(*map(part.place, indices), strict=True)
+        ends = [place + (shift + part.width > 8) for place, shift in zip(places, shifts, strict=True)]
+        first = min(places)
+        span = block[first, max(ends) + 1 - first]
+        if places == tuple(range(first, first + len(places))) and part.width == 8:
+            fields.append(span.to(U16) << width(parts[:number]))
+            continue
+        picked = span.shuffle([byte - first for pair in zip(places, ends, strict=True) for byte in pair]).view(U16)
+        at_top = picked * picked.type([1 << 16 - part.width - shift for shift in shifts])
+        fields.append(at_top >> 16 - part.width - width(parts[:number]) & part.mask << width(parts[:number]))
+    return _merge(fields)
 
 
 def _spread(words: Value, byte: int, shifts: Iterable[int]) -> Value:

@@ -10,7 +10,7 @@ from functools import partial
 
 from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum, minimum, nearest, sqrt, total
 from rushlight.core.backends.native.compiler import FloatsAt, IdsAt, Table, WordsAt
-from rushlight.core.backends.native.instructions import Dot, fma, from_bfloat, from_half, prefetch
+from rushlight.core.backends.native.instructions import Dot, dots_of_two, fma, from_bfloat, from_half, prefetch
 from rushlight.core.backends.native.kernels.blocks import Blocks
 from rushlight.core.backends.native.layout import RUN, SHORT_INPUT_LENGTH, InputFormat, Layout
 from rushlight.core.backends.native.target import Prefetch
@@ -36,6 +36,7 @@ from rushlight.core.backends.native.vector import (
 from rushlight.core.tensors.blocks import FORMATS, BlockFormat
 from rushlight.core.tensors.tensor import TensorType
 
+FEW = 3  # tokens for which unpacking the weights beforehand does not pay
 STRETCH = 512  # columns that are unpacked at once
 BATCH_PREFETCH = Prefetch(bytes_ahead=8192, level=2)  # several tokens' inputs need the first level for themselves
 TILES = {32: (6, 4, 3, 2, 1), 16: (4, 3, 2, 1)}  # tokens at a time, by the number of registers
@@ -103,9 +104,10 @@ def matmul(
         _multiply_floats(group[1], group[2], weights, bias, x, out, layout, blocks)
         return
     rows = _Rows(weights, blocks, FORMATS[layout.type], grid.of(U32), layout.interleaved)
-    with when((group[2] - group[1]).equals(1)):
-        _multiply_one(rows, bias, x[group[1]], out[group[1]], layout)
-        leave()
+    for count in range(1, FEW + 1):
+        with when((group[2] - group[1]).equals(count)):
+            _multiply_few([group[1] + token for token in range(count)], rows, bias, x, out, layout)
+            leave()
     _multiply_many(group[1], group[2], rows, bias, x, out, layout)
 
 
@@ -145,11 +147,18 @@ def _add_group(
     """The columns of one group of a run, for several tokens. `levels` gives each of the group's words."""
     form, lanes = layout.inputs, sums[0].type.lanes
     offsets = [run + (form.value_words + 1 + group) for run in runs]
-    dots = [Dot((I32 * lanes)(offset.of(I32)[0] if form.zero else 0), 8, layout.largest) for offset in offsets]
-    for word in range(form.group // 4):
-        own = levels(word)
-        for dot, run in zip(dots, runs, strict=True):
-            dot.add(own, (I32 * lanes)(run.of(I32)[group * form.group // 4 + word]))
+    starts = [(I32 * lanes)(offset.of(I32)[0] if form.zero else 0) for offset in offsets]
+    inputs, words = [run.of(I32) + group * form.group // 4 for run in runs], range(form.group // 4)
+    paired = len(runs) // 2 * 2 if target().isa == "i8mm" else 0
+    dots = [Dot(start, 8, layout.largest) for start in starts]
+    seen = []
+    for word in words:
+        seen.append(levels(word))
+        for dot, own in zip(dots[paired:], inputs[paired:], strict=True):
+            dot.add(seen[-1], (I32 * lanes)(own[word]))
+    for token in range(0, paired, 2):
+        for dot, summed_words in zip(dots[token:], dots_of_two(seen, *inputs[token : token + 2]), strict=False):
+            dot.sums += summed_words
     totals, (scale, *minima) = [dot.total() for dot in dots], factors()
     for summed, whole, run, offset in zip(sums, totals, runs, offsets, strict=True):
         summed.value = fma(whole.to(F32), scale * run[form.value_words], summed.value)
@@ -157,19 +166,21 @@ def _add_group(
             summed.value = fma(minima[0], offset[0], summed.value)
 
 
-def _multiply_one(rows: _Rows, bias: Pointer, x: Pointer, out: Pointer, layout: Layout) -> None:
-    """For decode: the weights go from the file through the registers, and are never written anywhere."""
+def _multiply_few(tokens: list[Value], rows: _Rows, bias: Pointer, x: Table, out: Table, layout: Layout) -> None:
+    """For decode and drafts: the weights go from the file through the registers, and are never written anywhere."""
     form, lanes, columns = layout.inputs, target().lanes, range(0, layout.block, layout.inputs.group)
+    inputs = [x[token] for token in tokens]
     for row in loop(0, layout.panel, lanes):
-        summed = Variable(bias[row, lanes])
+        sums = [Variable(bias[row, lanes]) for _ in tokens]
         for block in loop(0, rows.blocks):
             reader = rows.at(row, block)
             for number, column in enumerate(columns):
                 rows.prefetch(lanes, row, block * len(columns) + number)
-                run = x + (block * (layout.block // RUN) + column // RUN) * form.run_words
+                run = (block * (layout.block // RUN) + column // RUN) * form.run_words
                 levels, factors = reader.group_levels(number, form.zero), partial(reader.factors, number)
-                _add_group([summed], levels, factors, [run], column % RUN // form.group, layout)
-        out[row, lanes] = summed.value
+                _add_group(sums, levels, factors, [own + run for own in inputs], column % RUN // form.group, layout)
+        for token, summed in zip(tokens, sums, strict=True):
+            out[token][row, lanes] = summed.value
 
 
 def _multiply_many(first: Value, stop: Value, rows: _Rows, bias: Pointer, x: Table, out: Table, layout: Layout) -> None:

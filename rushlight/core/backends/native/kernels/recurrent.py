@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rushlight.core.backends.native.arithmetic import LOG2_E, exp2
 from rushlight.core.backends.native.compiler import FloatsAt, Table, WordsAt
-from rushlight.core.backends.native.instructions import fma
+from rushlight.core.backends.native.instructions import fma, prefetch
 from rushlight.core.backends.native.kernels.rows import LANES
 from rushlight.core.backends.native.vector import (
     F32,
@@ -140,6 +140,9 @@ def scan(
     key_at = heads.key_head(head) * heads.key_dim
     new, drafted = sequence.state(NEW_AT) + part * size, scratch(F32, size)
     latest = Variable((sequence.state(OLD_AT) + part * size).address)
+    for line in loop(0, size, 16):  # in decode, fetching the two states is most of the work
+        prefetch(Pointer.at(latest.value, F32) + line)
+        prefetch(new + line)
     for row in loop(-words[REPLAYED], words[ROW_COUNT]):
         inputs, before = sequence.row(row), Pointer.at(latest.value, F32)
         after = _either(row < sequence.settled, new, drafted)
