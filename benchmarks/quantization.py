@@ -3,45 +3,67 @@
     python benchmarks/quantization.py model-F16.gguf --llama-bin llama.cpp/build/bin --work /tmp/quantization \\
         --calibrate wiki.valid.raw --test wiki.test.raw --plot docs/quantization.svg
 
-Prints a Markdown table. The damage is the mean KL divergence from the given model over the first 16 windows of 512
-tokens, on the test text and on a text of another kind. Whatever is already in the work folder is not made again.
+Prints a Markdown table. The damage is the mean KL divergence from the given model over the first windows of 512 tokens
+of Wikipedia, of code and of chats. llama.cpp learns from --calibrate, and Rushlight from the model's own text. Whatever
+is already in the work folder is not made again.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-ROWS = (  # tool, type or size, what it learns from
-    ("llama.cpp", "Q4_0", ""),
-    ("llama.cpp", "Q4_K_M", ""),
-    ("llama.cpp", "Q8_0", ""),
-    ("llama.cpp", "Q4_0", "imatrix"),
-    ("llama.cpp", "IQ4_NL", "imatrix"),
-    ("llama.cpp", "Q4_K_M", "imatrix"),
-    ("llama.cpp", "Q5_K_M", "imatrix"),
-    ("Rushlight", "Q4_K_M", ""),
-    ("Rushlight", "IQ4_NL", "imatrix"),
-    ("Rushlight", "IQ4_NL", "calibrated"),
-    ("Rushlight", "92MB", "calibrated"),
-    ("Rushlight", "105.5MB", "calibrated"),
+import rushlight
+
+ROWS = (  # tool, and type or size
+    ("llama.cpp", "Q4_0"),
+    ("llama.cpp", "IQ4_NL"),
+    ("llama.cpp", "Q4_K_M"),
+    ("llama.cpp", "Q5_K_M"),
+    ("Rushlight", "IQ4_NL"),
+    ("Rushlight", "Q4_K_M"),
+)  # for Rushlight, a type stands for the size of llama.cpp's file of that type
+KINDS = ("Wikipedia", "code", "chat")
+DASHES = dict(zip(KINDS, ("none", "7 4", "2 3"), strict=True))
+TALKER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REQUESTS = (
+    *(
+        "Why do leaves change colour?",
+        "How should I save for retirement?",
+        "What is a hash table?",
+        "Who was Cleopatra?",
+    ),
+    *("I can't sleep. Any ideas?", "Explain the offside rule.", "How do I undo a git commit?", "What is an opera?"),
+    *(
+        "Suggest a gift for my father.",
+        "How are mountains formed?",
+        "Write a cover letter for a nurse.",
+        "Is tea healthy?",
+    ),
+    *(
+        "Teach me to play chess.",
+        "What causes unemployment?",
+        "How do I grow tomatoes?",
+        "Describe life on a submarine.",
+    ),
+    *("What is 15% of 240?", "Why learn a second language?", "Review a film that you made up.", "How do planes fly?"),
+    *("Plan a child's birthday party.", "What did Kant believe?", "My laptop is slow.", "Tell me about octopuses."),
+    *("How does a bill become law?", "What is machine learning?", "Invent a board game.", "How is bread made?"),
 )
 COLOURS = {"llama.cpp": "#777777", "Rushlight": "#c2410c"}
 
 
 def run(*command):
-    """The command's output, and the wall and CPU seconds that it took."""
     print(*command, file=sys.stderr)
-    before, started = os.times(), time.perf_counter()
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         sys.exit(done.stderr[-2000:])
-    return done.stdout + done.stderr, time.perf_counter() - started, sum(os.times()[2:4]) - sum(before[2:4])
+    return done.stdout + done.stderr
 
 
 def made(path, *command):
@@ -53,54 +75,68 @@ def made(path, *command):
     return path
 
 
-def measure(options, tool, target, learning):
-    def llama(program, model):
-        return options.llama_bin / f"llama-{program}", "-m", model, "-c", 512, "-b", 512, "-t", options.threads
+def chats(folder):
+    """Replies by another model, to requests that calibration never makes."""
+    if not (path := folder / "chats.txt").exists():
+        replies = rushlight.load(TALKER, quantize="Q8_0").batch(REQUESTS, max_tokens=300, temp=0.8, seed=0)
+        turns = (f"User: {asked}\nAssistant: {reply.text}\n\n" for asked, reply in zip(REQUESTS, replies, strict=True))
+        path.write_text("".join(turns), encoding="utf-8")
+    return path
 
-    model = options.work / f"{tool}-{target}-{learning or 'plain'}.gguf"
-    record = model.with_suffix(".json")
-    if record.exists():
-        return json.loads(record.read_text())
-    flags = ["--calibrate", options.calibrate] if learning == "calibrated" else []
-    if learning == "imatrix":
-        command = *llama("imatrix", options.model), "-f", options.calibrate, "--chunks", 32, "--no-ppl", "-o"
-        flags = ["--imatrix", made(options.work / "imatrix.gguf", *command)]
-    if tool == "llama.cpp":
-        _, wall, cpu = run(options.llama_bin / "llama-quantize", *flags, options.model, model, target, options.threads)
-    else:
-        flags += "--size" if target.endswith("MB") else "--type", target, "--force", "-t", options.threads
-        _, wall, cpu = run(sys.executable, "-m", "rushlight", "quantize", options.model, model, *flags)
-    row = {
-        "tool": tool,
-        "target": target,
-        "learning": learning,
-        "bytes": model.stat().st_size,
-        "wall": wall,
-        "cpu": cpu,
-    }
-    for name, text in ("test", options.test), ("other", options.other):
-        command = *llama("perplexity", options.model), "-f", text, "--chunks", 16, "--kl-divergence-base"
-        base = made(options.work / f"{name}.kld", *command)
-        command = *llama("perplexity", model), "--kl-divergence", "--kl-divergence-base", base
-        attempts = (re.search(r"Mean\s+KLD:\s+(\S+)", run(*command)[0]) for _ in range(3))
-        row[name] = float(next(filter(None, attempts))[1])  # on a busy machine it may exit before its log is out
-    record.write_text(json.dumps(row))
-    return row
+
+def llama(options, program, model):
+    return options.llama_bin / f"llama-{program}", "-m", model, "-c", 512, "-b", 512, "-t", options.threads
+
+
+def make_files(options, rows):
+    """Rushlight's share one run."""
+    command = *llama(options, "imatrix", options.model), "-f", options.calibrate, "--chunks", 32, "--no-ppl", "-o"
+    imatrix, files, sizes = made(options.work / "imatrix.gguf", *command), {}, []
+    for tool, kind in rows:
+        files[tool, kind] = theirs = options.work / f"llama.cpp-{kind}.gguf"
+        if not theirs.exists():
+            run(
+                options.llama_bin / "llama-quantize", "--imatrix", imatrix, options.model, theirs, kind, options.threads
+            )
+        if tool == "Rushlight":
+            files[tool, kind] = options.work / f"Rushlight-{theirs.stat().st_size}.gguf"
+            sizes += [] if files[tool, kind].exists() else ["--size", theirs.stat().st_size]
+    if sizes:
+        out = options.work / "Rushlight-{type}.gguf"
+        print(
+            run(sys.executable, "-m", "rushlight", "quantize", options.model, out, *sizes, "-t", options.threads),
+            file=sys.stderr,
+        )
+    return files
+
+
+def measure(options, tool, kind, model):
+    if not (record := model.with_suffix(".json")).exists():
+        row = {"tool": tool, "target": kind if tool == "llama.cpp" else "--size", "bytes": model.stat().st_size}
+        for name, text in zip(KINDS, (options.test, options.code, chats(options.work)), strict=True):
+            command = *llama(options, "perplexity", options.model), "-f", text, "--chunks", options.chunks
+            base = made(options.work / f"{name}.kld", *command, "--kl-divergence-base")
+            command = *llama(options, "perplexity", model), "--kl-divergence", "--kl-divergence-base", base
+            attempts = (re.search(r"Mean\s+KLD:\s+(\S+)", run(*command)) for _ in range(3))
+            row[name] = float(next(filter(None, attempts))[1])  # on a busy machine it may exit before its log is out
+        record.write_text(json.dumps(row))
+    return json.loads(record.read_text())
 
 
 def table(rows):
-    lines = ["| Tool | Type or size | Learns from text | MB | KL, test text | KL, other text | Wall s | CPU s |"]
-    lines.append("|---|---|---|--:|--:|--:|--:|--:|")
-    for row in sorted(rows, key=lambda row: (round(row["bytes"] / 2e6), -row["test"])):
-        names = f"| {row['tool']} | {row['target']} | {row['learning'] or 'no'} | {row['bytes'] / 1e6:.1f} "
-        lines.append(f"{names}| {row['test']:.4f} | {row['other']:.4f} | {row['wall']:.1f} | {row['cpu']:.1f} |")
+    lines = [f"| Tool | Type | MB | {' | '.join(KINDS)} |", "|---|---|--:|--:|--:|--:|"]
+    for row in sorted(rows, key=lambda row: (round(row["bytes"] / 2e6), -row[KINDS[0]])):
+        peers = [peer for peer in rows if peer["tool"] != row["tool"] and abs(peer["bytes"] / row["bytes"] - 1) < 0.005]
+        cells = [f"{row[kind]:.4f}" for kind in KINDS]
+        if row["tool"] == "Rushlight" and peers:
+            cells = [f"{row[kind]:.4f} ({row[kind] / min(peer[kind] for peer in peers):.2f}x)" for kind in KINDS]
+        lines.append(f"| {row['tool']} | {row['target']} | {row['bytes'] / 1e6:.1f} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def plot(rows):
-    """An SVG of the files that learnt from text, with KL on a logarithmic scale."""
-    rows = [row for row in rows if row["learning"] == {"llama.cpp": "imatrix", "Rushlight": "calibrated"}[row["tool"]]]
-    sizes, damages = [row["bytes"] / 1e6 for row in rows], [row["test"] for row in rows]
+    """An SVG with a line for each tool and kind of text, and KL on a logarithmic scale."""
+    sizes, damages = [row["bytes"] / 1e6 for row in rows], [row[kind] for row in rows for kind in KINDS]
     left, right, low, high = min(sizes) - 3, max(sizes) + 5, min(damages) / 1.4, max(damages) * 1.4
 
     def x(size):
@@ -120,16 +156,14 @@ def plot(rows):
         parts.append(f'<text x="{x(tick)}" y="348" text-anchor="middle">{tick}</text>')
     parts.append('<text x="345" y="370" text-anchor="middle">file size in MB</text>')
     parts.append('<text transform="translate(16 180) rotate(-90)" text-anchor="middle">KL divergence</text>')
-    for line, (tool, colour) in enumerate(COLOURS.items()):
-        own = sorted((row["bytes"] / 1e6, row["test"], row["target"]) for row in rows if row["tool"] == tool)
+    for line, ((tool, colour), (kind, dashes)) in enumerate(itertools.product(COLOURS.items(), DASHES.items())):
+        own = sorted((row["bytes"] / 1e6, row[kind]) for row in rows if row["tool"] == tool)
         best = [point for point in own if not any(other[0] < point[0] + 0.5 and other[1] < point[1] for other in own)]
-        path = " ".join(f"{x(size)},{y(damage)}" for size, damage, _ in best)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        for size, damage, label in own:
-            parts.append(f'<circle cx="{x(size)}" cy="{y(damage)}" r="4" fill="{colour}"/>')
-            parts.append(f'<text x="{x(size) + 8}" y="{y(damage) - 5}" fill="{colour}">{label}</text>')
-        legend = f"{tool}, {'with an importance matrix' if tool == 'llama.cpp' else 'calibrated'}"
-        parts.append(f'<text x="612" y="{50 + 18 * line}" text-anchor="end" fill="{colour}">{legend}</text>')
+        path, style = " ".join(f"{x(size)},{y(damage)}" for size, damage in best), f'stroke="{colour}" stroke-width="2"'
+        parts.append(f'<polyline points="{path}" fill="none" {style} stroke-dasharray="{dashes}"/>')
+        parts += [f'<circle cx="{x(size)}" cy="{y(damage)}" r="3" fill="{colour}"/>' for size, damage in best]
+        parts.append(f'<path d="M580 {46 + 18 * line}h32" {style} stroke-dasharray="{dashes}"/>')
+        parts.append(f'<text x="574" y="{50 + 18 * line}" text-anchor="end" fill="{colour}">{tool}, {kind}</text>')
     start = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 380" font-family="sans-serif" font-size="13">'
     return "\n".join([start, *parts, "</svg>\n"])
 
@@ -141,13 +175,15 @@ def main():
     parser.add_argument("--work", type=Path, required=True, help="a folder for about 2 GB of files")
     parser.add_argument("--calibrate", type=Path, required=True)
     parser.add_argument("--test", type=Path, required=True)
-    parser.add_argument("--other", type=Path, default=argparse.__file__, help="default: Python's argparse.py")
+    parser.add_argument("--code", type=Path, default=argparse.__file__, help="default: Python's argparse.py")
+    parser.add_argument("--chunks", type=int, default=8, help="windows of each text")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--only", default="", help="a pattern for the rows to run, such as 'Rushlight .*MB'")
+    parser.add_argument("--only", default="", help="a pattern for the rows to run, such as 'IQ4_NL'")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    rows = [measure(options, *row) for row in ROWS if re.search(options.only, " ".join(row))]
+    files = make_files(options, [row for row in ROWS if re.search(options.only, " ".join(row))])
+    rows = [measure(options, *row, model) for row, model in files.items()]
     print(table(rows))
     if options.plot:
         options.plot.write_text(plot(rows))

@@ -121,6 +121,7 @@ def test_perplexity_and_vectors_agree_with_the_reference_backend(path):
     assert np.array_equal(native[0], native[3]) and np.array_equal(native, models[0].embed(texts, pooling="mean"))
 
 
+@pytest.mark.slow
 def test_calibration_beats_plain_rounding(path, tmp_path):
     (tmp_path / "text").write_text(TEXT * 2)
     original, kl = load(path), {}

@@ -26,6 +26,7 @@ def wikitext(test_data):
 
 
 @pytest.mark.parametrize("case", RECORDED["transformers"], ids=lambda case: f"{case['model']}-{case['tokens']}")
+@pytest.mark.slow
 def test_sliding_agrees_with_transformers(case, wikitext):
     text, model = wikitext[: case["characters"]], shared_model(case["model"])
     result = model.perplexity(text, window=case["window"], stride=case["stride"])
@@ -34,6 +35,7 @@ def test_sliding_agrees_with_transformers(case, wikitext):
     assert result.bits_per_byte == pytest.approx(case["bits_per_byte"], rel=0.002)
 
 
+@pytest.mark.slow
 def test_separate_windows_agree_with_llama_perplexity(wikitext):
     expected, model = RECORDED["llama.cpp"], rushlight.load(STARTER, quantize="Q8_0", threads=1)
     result = model.perplexity(wikitext, method="llama.cpp", chunks=expected["chunks"])

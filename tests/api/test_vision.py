@@ -79,6 +79,7 @@ def test_quantize_writes_the_projector_as_llama_cpps_converter_does(case, tmp_pa
 
 
 @pytest.mark.parametrize("case", real_cases())
+@pytest.mark.slow
 def test_smolvlm_gives_transformers_ids_and_greedy_tokens(case):
     (picture, text), model = real_cases()[case], shared_model(SMOLVLM)
     expected = json.loads((DATA / "real" / "expected.json").read_text())[case]

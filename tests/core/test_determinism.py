@@ -56,6 +56,7 @@ def logits_in_chunks(model, sizes, company=0):
 
 
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+@pytest.mark.slow
 def test_logits_are_bit_identical(make):
     whole = logits_in_chunks(make(1), [560])
     assert np.isfinite(whole).all()

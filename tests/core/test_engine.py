@@ -229,6 +229,7 @@ def test_a_stage_that_edits_its_history_changes_nothing(model):
     assert finish(engine, Job([[7, *ids]], max_tokens=3)).output == plain_loop(model, [7, *ids], [], 3)
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_any_line_of_a_step_changes_no_result(model):
     def run(interrupted_line):
         engine, lines, heard = Engine(model, PromptLookup), itertools.count(), {}

@@ -142,6 +142,7 @@ def test_a_client_that_leaves_while_its_prompt_is_read_costs_no_further_step(sta
     assert held.passes == [BATCH_ROWS]
 
 
+@pytest.mark.slow
 def test_32_clients_of_which_a_third_leave(start):
     running = start(rushlight.load(TINY, threads=1))
     prompts = [f"A start that they share, and then number {number % 8}" for number in range(32)]

@@ -157,6 +157,7 @@ def try_damaged(kind, seed, scratch, backend="numpy"):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # damaged weights overflow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_seeded_damage(kind, tmp_path):
     tracemalloc.start()
     try:

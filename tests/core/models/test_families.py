@@ -73,6 +73,7 @@ def test_token_by_token_matches_transformers(case, any_backend):
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.slow
 def test_real_weights_give_transformers_greedy_ids(name, backend):
     prompt, output = REAL[name]["prompt_ids"], REAL[name]["output_ids"]
     logits = answers(resolve_model(name), backend, prompt + output[:-1])

@@ -34,6 +34,7 @@ def layerwise(checkpoint, windows, prompt_length=8):
 
 
 @every_model
+@pytest.mark.slow
 def test_block_by_block_is_the_whole_model(path):
     checkpoint = open_checkpoint(path)
     tensors, model = checkpoint.tensors, layerwise(checkpoint, [IDS[::-1], IDS], len(IDS))
@@ -48,6 +49,7 @@ def test_block_by_block_is_the_whole_model(path):
 
 
 @every_model
+@pytest.mark.slow
 def test_calibration_does_less_damage_than_rounding_on_text_that_it_has_not_seen(path):
     checkpoint, workers = open_checkpoint(path), Workers(1)
     tensors, windows = checkpoint.tensors, np.random.default_rng(0).integers(0, 48, (48, 32)).tolist()

@@ -68,9 +68,8 @@ class Blocks:
         words = scratch(U32, self.form.size // 8 * self.lanes)
         count = self.form.size // grid.size
         indices = scratch(U16, count * self.lanes)
-        for row in (
-            loop(0, self.lanes) if grid.index[1:] else ()
-        ):  # an index in several parts is quicker put together so
+        # An index in several parts is put together for a whole row at once.
+        for row in loop(0, self.lanes) if grid.index[1:] else ():
             for first in range(0, count, 16):
                 indices[row * count + first, 16] = _in_lanes(
                     self.first + row * stride, grid.index, range(first, first + 16)
