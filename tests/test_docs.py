@@ -56,4 +56,5 @@ def test_every_setting_and_chat_command_is_described():
 
 def test_the_reference_of_commands_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "write_commands.py"))["page"]()
-    assert read("commands.md") == page, "run `python docs/write_commands.py`"
+    usage = re.compile("^Usage: .*", re.MULTILINE)  # which versions of typer spell differently
+    assert usage.sub("", read("commands.md")) == usage.sub("", page), "run `python docs/write_commands.py`"

@@ -8,7 +8,7 @@ import pytest
 import rushlight
 from rushlight import Conversation, Message, ToolCall
 from rushlight.api.loading import open_model
-from rushlight.api.quantizing.model_files import write_contents
+from rushlight.api.quantizing.model_files import write_files
 from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.tokenizers import gguf_vocabulary
@@ -41,7 +41,7 @@ def path(request, tmp_path_factory):
     source, path = open_model(TINY), tmp_path_factory.mktemp("hybrid") / "model.gguf"
     model = MODELS[request.param](size := source.tensors["token_embd.weight"].rows)
     keys = gguf_vocabulary(source.metadata, size) | {"tokenizer.chat_template": TEMPLATE}
-    write_contents(path, gguf_contents(Checkpoint(model.metadata | keys, model.tensors)), lambda *progress: None)
+    write_files({path: gguf_contents(Checkpoint(model.metadata | keys, model.tensors))}, lambda *progress: None)
     (path.parent / "chat.jinja").write_text(TEMPLATE)
     return path
 

@@ -111,8 +111,10 @@ def test_a_two_way_prompt_never_holds_a_scored_token():
 
 def test_the_command_reads_a_file_however_it_was_saved(tmp_path):
     expected = command("perplexity", "-", "--json", stdin=TEXT.encode()).json
-    assert {"perplexity", "stderr", "tokens", "bits_per_byte", "method", "window", "stride"} == expected.keys()
+    figures = {"perplexity", "stderr", "tokens", "bits_per_byte"}
+    assert figures | {"model", "text", "method", "window", "stride"} == expected.keys()
     (path := tmp_path / "é text.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    expected["text"] = str(path)
     assert command("perplexity", path, "--json").json == expected
     assert f"{expected['tokens']} (method sliding, window {expected['window']}" in command("perplexity", path).out
     assert command("perplexity", path, "--show").out.count("\t") == expected["tokens"]

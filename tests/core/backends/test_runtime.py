@@ -1,5 +1,6 @@
 """The kernel cache and the thread pool."""
 
+import gc
 import logging
 import signal
 import subprocess
@@ -104,14 +105,16 @@ def test_a_model_is_whole_after_an_interrupt_anywhere_in_a_pass(monkeypatch):
     model, ids = tiny_llama(), random_ids(200)
     want = model.logits([SequenceInput(model.new_state(), ids)]).copy()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python swallows an interrupt that lands in a collector's callback, and hypothesis has one
     try:
         for delay in np.linspace(1e-4, 3e-3, 30):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                while True:
+                for _ in range(10_000):
                     model.logits([SequenceInput(model.new_state(), ids)])
             assert np.array_equal(model.logits([SequenceInput(model.new_state(), ids)]), want)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, previous)
 
 
