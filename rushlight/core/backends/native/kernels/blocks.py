@@ -17,6 +17,7 @@ from rushlight.core.backends.native.vector import (
     U32,
     Pointer,
     Value,
+    join,
     loop,
     scratch,
     target,
@@ -60,34 +61,42 @@ class Blocks:
         """There is no `stride` between rows that are interleaved. `tables` are those of `decoding.grid_words`."""
         self.first, self.stride, self.form, self.lanes = first, stride, form, target().lanes
         self.chunks: dict[int, list[Value]] = {}
+        self.octets: dict[int, Value] = {}
         if form.grid and tables and stride:
-            self.grid_codes = self._looked_up(form.grid, stride, tables)
+            self.codebook, self.indices = tables + 256, self._indices(form.grid, stride)
 
-    def _looked_up(self, grid: Grid, stride: int, tables: Pointer) -> Pointer:
-        """A word for each eight codes: [words, rows]. Scalar loads are quicker at this than any gather instruction."""
-        words = scratch(U32, self.form.size // 8 * self.lanes)
+    def _indices(self, grid: Grid, stride: int) -> Pointer:
+        """Into the codebook: [rows, entries], on the stack."""
         count = self.form.size // grid.size
         indices = scratch(U16, count * self.lanes)
-        # An index in several parts is put together for a whole row at once.
-        for row in loop(0, self.lanes) if grid.index[1:] else ():
-            for first in range(0, count, 16):
-                indices[row * count + first, 16] = _in_lanes(
-                    self.first + row * stride, grid.index, range(first, first + 16)
-                )
         for row in loop(0, self.lanes):
-            block, own = self.first + row * stride, indices + row * count
+            for first in range(0, count, 16):
+                own = range(first, first + 16)
+                indices[row * count + first, 16] = _in_lanes(self.first + row * stride, grid.index, own)
+        return indices
 
-            def field(part: Bits, index: int, block: Pointer = block) -> Value:
-                byte, shift = part.place(index)
-                return ((block + byte).of(U8 if shift + part.width <= 8 else U16)[0].to(I64) >> shift) & part.mask
+    def _octet(self, grid: Grid, octet: int) -> Value:
+        """Eight codes of each row. Loading lane by lane beats a gather, and four indices share one load."""
+        if octet not in self.octets:
+            count, halves = self.form.size // grid.size, 8 // grid.size
+            first, entries = octet * halves // 4 * 4, [list[Value]() for _ in range(4)]
+            for row in range(self.lanes):
+                packed = (self.indices + (row * count + first)).of(I64)[0]
+                for number, entry in enumerate(entries):
+                    codebook = self.codebook + (number % halves << width(grid.index))
+                    entry.append(codebook[packed >> 16 * number & 0xFFFF])
+            for at in range(0, 4, halves):
+                own = (first + at) // halves
+                self.octets[own] = _merge([self._signs(grid.signs, own), *map(join, entries[at : at + halves])])
+        return self.octets[octet]
 
-            for octet in range(self.form.size // 8):
-                word = tables[field(grid.signs, octet)]
-                for half, entry in enumerate(range(8 * octet // grid.size, 8 * (octet + 1) // grid.size)):
-                    index = own[entry].to(I64) if grid.index[1:] else field(grid.index[0], entry)
-                    word |= (tables + (256 + (half << width(grid.index))))[index]
-                words[octet * self.lanes + row] = word
-        return words
+    def _signs(self, signs: Bits, octet: int) -> Value:
+        """The top bits of eight codes. One product spreads seven of them with no carry, and another finds parity."""
+        field = self.bits(*signs.place(octet), signs.width)
+        if signs.width == 1:
+            return (field & 1) * 0x88888888
+        seven = (field & 0x7F) * 0x01020408 & 0x08888888
+        return seven | (field << 24 if signs.width == 8 else seven * 0x11111111) & 0x80000000
 
     def _place(self, byte: int, size: int) -> tuple[list[Value], int]:
         """Consecutive words that hold these bytes, and where they start in them."""
@@ -155,7 +164,7 @@ class Blocks:
         """One part of four codes, each in its byte and `up` bits from the bottom."""
         mask = ((1 << part.width) - 1 << up) * EACH_BYTE
         if isinstance(part, Grid):
-            return self.grid_codes[first // 8 * self.lanes, self.lanes] >> first % 8 & mask
+            return self._octet(part, first // 8) >> first % 8 & mask
         places, shifts = zip(*(part.place(first + i) for i in range(4)), strict=True)
         if isinstance(part, Trits):
             fraction: Value = self.bits(places[0], 0, 32).view(U8) * 3 ** shifts[0]
