@@ -31,6 +31,7 @@ PAIRWISE = {  # without VNNI, x86 multiplies and adds in pairs. LLVM's names, by
     "avx2": {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx2.pmadd.wd"},
     "avx512bw": {8: "llvm.x86.avx512.pmaddubs.w.512", 16: "llvm.x86.avx512.pmaddw.d.512"},
 }
+BY_WORDS, BY_PAIRS = ((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 1, 4, 5), (2, 3, 6, 7))  # the two rounds of a 4 x 4 transpose
 
 
 def _by_register(operation: Callable[..., Value], *vectors: Value) -> Value:
@@ -100,14 +101,31 @@ class Dot:
             w = intrinsic(f"llvm.abs.{w.type.suffix}", w.type, w, BOOL(0))
         self.pairs = [_by_register(pinned, sum(self.pairs, _pair_products(w, x)))]
         self.count += 1
-        if self.count == 32767 // (2 * 127 * (self.largest or 128)):
+        if self.count == self.most_pairs:
             self.total()
+
+    @property
+    def most_pairs(self) -> int:
+        return 32767 // (2 * 127 * (self.largest or 128))
 
     def total(self) -> Value:
         for pairs in self.pairs:
             self.sums = _by_register(pinned, self.sums + _pair_products(pairs, pairs.type(1)))
         self.pairs, self.count = [], 0
         return self.sums
+
+
+def folded(dots: Sequence[Dot]) -> Value:
+    """Four dots of two steps each, whose lanes are in fours: lane 4 i + k of the result sums four i of dot k."""
+    narrow = dots[0].pairs and dots[0].most_pairs >= 8
+    a, b, c, d = (dot.pairs[0] if narrow else dot.total() for dot in dots)
+
+    def added(x: Value, y: Value, patterns: Sequence[Sequence[int]]) -> Value:
+        low, high = (_zipped(x.view(I32), y.view(I32), picks).view(I16 if narrow else I32) for picks in patterns)
+        return low + high
+
+    sums = added(added(a, b, BY_WORDS), added(c, d, BY_WORDS), BY_PAIRS)
+    return _pair_products(sums, sums.type(1)) if narrow else sums
 
 
 def dots_of_two(words: Sequence[Value], first: Pointer, second: Pointer) -> tuple[Value, Value]:
@@ -137,25 +155,25 @@ def look_up(table: Sequence[int], words: Value) -> Value:
     return _instruction(f"llvm.{names[lanes]}", U8, repeated, codes).view(words.type)
 
 
+def _zipped(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    """The same picks in every four words: 0 to 3 from `a`, and 4 to 7 from `b`."""
+    return a.shuffle([part + pick % 4 + pick // 4 * len(a) for part in range(0, len(a), 4) for pick in picks], b)
+
+
+def side_by_side(rows: Sequence[Pointer]) -> Value:
+    """The four words at each address. Loading into parts of a register is nearly free."""
+    parts = [row.of(U32)[0, 4] for row in rows]
+    if len(parts) == 2:  # a blend of broadcasts, since Zen inserts at half that rate
+        low, high = join([parts[0]] * 2), pinned(join([parts[1]] * 2))
+        return pinned(low.shuffle([0, 1, 2, 3, 12, 13, 14, 15], high))
+    return pinned(join(parts)) if len(parts) > 1 else parts[0]
+
+
 def transposed_words(rows: Sequence[Pointer]) -> list[Value]:
-    """The four words at each address, as four vectors with a lane for each address.
-
-    Loading into parts of a register is nearly free, and leaves only shuffles within those parts.
-    """
-
-    def zipped(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
-        return a.shuffle([part + pick % 4 + pick // 4 * len(a) for part in range(0, len(a), 4) for pick in picks], b)
-
-    def joined(parts: list[Value]) -> Value:
-        if len(parts) == 2:  # a blend of broadcasts, since Zen inserts at half that rate
-            return pinned(
-                join([parts[0], parts[0]]).shuffle([0, 1, 2, 3, 12, 13, 14, 15], pinned(join([parts[1], parts[1]])))
-            )
-        return pinned(join(parts)) if len(parts) > 1 else parts[0]
-
-    a, b, c, d = (joined([row.of(U32)[0, 4] for row in rows[first::4]]) for first in range(4))
-    halves = [(zipped(a, b, picks), zipped(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [zipped(*pair, picks) for pair in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    """The four words at each address, as four vectors with a lane for each address."""
+    a, b, c, d = (side_by_side(rows[first::4]) for first in range(4))
+    halves = [(_zipped(a, b, picks), _zipped(c, d, picks)) for picks in BY_WORDS]
+    return [_zipped(*pair, picks) for pair in halves for picks in BY_PAIRS]
 
 
 def from_half(bits: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from rushlight.core.backends.native.arithmetic import maximum
 from rushlight.core.backends.native.compiler import BytesAt
-from rushlight.core.backends.native.instructions import from_half, look_up, transposed_words
+from rushlight.core.backends.native.instructions import from_half, look_up, side_by_side, transposed_words
 from rushlight.core.backends.native.vector import (
     F32,
     I32,
@@ -118,6 +118,9 @@ class Blocks:
 
     def bits(self, byte: int, shift: int, count: int) -> Value:
         """Words that start with these bits. What lies above them is not cleared."""
+        if self.stride and count <= 16 and self.form.size == self.form.group:  # a lone scale is not worth a chunk
+            rows = (self.first + (row * self.stride + byte) for row in range(self.lanes))
+            return join([row.of(U16)[0] for row in rows]).to(U32) >> shift
         words, offset = self._place(byte, -(-(shift + count) // 8))
         index, shift = divmod(8 * offset + shift, 32)
         return words[index] >> shift | words[index + 1] << 32 - shift if shift + count > 32 else words[index] >> shift
@@ -175,6 +178,24 @@ class Blocks:
             words, offset = self._place(places[0], 1)
             return _spread(words[offset // 4], offset % 4, shifts) & mask
         return _merge(self.integer((part,), first + i) << 8 * i + up for i in range(4))
+
+
+class Quarter(Blocks):
+    """Every fourth of the rows, not transposed: `levels` gives sixteen columns of each."""
+
+    @staticmethod
+    def reads(form: BlockFormat) -> bool:
+        def bytewise(part: Part) -> bool:
+            return type(part) is Bits and part.place(CHUNK - 1) == (part.place(0)[0] + CHUNK - 1, part.place(0)[1])
+
+        return form.group == 2 * CHUNK and all(map(bytewise, form.codes))
+
+    def bits(self, byte: int, shift: int, count: int) -> Value:
+        assert self.stride
+        if byte not in self.chunks:
+            rows = [self.first + (row * self.stride + byte) for row in range(0, self.lanes, 4)]
+            self.chunks[byte] = [side_by_side(rows)]
+        return self.chunks[byte][0]
 
 
 def _in_lanes(block: Pointer, parts: tuple[Bits, ...], indices: range) -> Value:

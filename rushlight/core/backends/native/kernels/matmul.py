@@ -6,12 +6,11 @@ whatever the group, so the number of tokens cannot change a single bit.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from rushlight.core.backends.native.arithmetic import largest_magnitude, maximum, minimum, nearest, sqrt, total
 from rushlight.core.backends.native.compiler import FloatsAt, IdsAt, Table, WordsAt
-from rushlight.core.backends.native.instructions import Dot, dots_of_two, fma, from_bfloat, from_half, prefetch
-from rushlight.core.backends.native.kernels.blocks import Blocks
+from rushlight.core.backends.native.instructions import Dot, dots_of_two, fma, folded, from_bfloat, from_half, prefetch
+from rushlight.core.backends.native.kernels.blocks import Blocks, Quarter
 from rushlight.core.backends.native.layout import RUN, SHORT_INPUT_LENGTH, InputFormat, Layout
 from rushlight.core.backends.native.target import Prefetch
 from rushlight.core.backends.native.vector import (
@@ -25,6 +24,7 @@ from rushlight.core.backends.native.vector import (
     Pointer,
     Value,
     Variable,
+    join,
     leave,
     loop,
     repeat_while,
@@ -136,16 +136,9 @@ class _Rows:
         _prefetch(self.start + (row + rows) * self.stride + group * share, share, Prefetch(0, 2))
 
 
-def _add_group(
-    sums: list[Variable],
-    levels: Callable[[int], Value],
-    factors: Callable[[], list[Value]],
-    runs: list[Pointer],
-    group: int,
-    layout: Layout,
-) -> None:
-    """The columns of one group of a run, for several tokens. `levels` gives each of the group's words."""
-    form, lanes = layout.inputs, sums[0].type.lanes
+def _dots(levels: Callable[[int], Value], runs: list[Pointer], group: int, lanes: int, layout: Layout) -> list[Value]:
+    """The integer sums of one group of a run, for several tokens. `levels` gives each of the group's words."""
+    form = layout.inputs
     offsets = [run + (form.value_words + 1 + group) for run in runs]
     starts = [(I32 * lanes)(offset.of(I32)[0] if form.zero else 0) for offset in offsets]
     inputs, words = [run.of(I32) + group * form.group // 4 for run in runs], range(form.group // 4)
@@ -159,26 +152,49 @@ def _add_group(
     for token in range(0, paired, 2):
         for dot, summed_words in zip(dots[token:], dots_of_two(seen, *inputs[token : token + 2]), strict=False):
             dot.sums += summed_words
-    totals, (scale, *minima) = [dot.total() for dot in dots], factors()
-    for summed, whole, run, offset in zip(sums, totals, runs, offsets, strict=True):
-        summed.value = fma(whole.to(F32), scale * run[form.value_words], summed.value)
+    return [dot.total() for dot in dots]
+
+
+def _dot_as_stored(quarters: list[Quarter], column: int, run: Pointer, layout: Layout) -> Value:
+    """The same for one token, whose sums are fewer to transpose than its weights."""
+    form, lanes = layout.inputs, target().lanes
+    halves = [join([run.of(I32)[word, 4]] * (lanes // 4)) for word in (0, 4)]
+    dots = [Dot((I32 * lanes)(0), 8, layout.largest) for _ in quarters]
+    for dot, quarter in zip(dots, quarters, strict=True):
+        for half, inputs in enumerate(halves):
+            dot.add(quarter.levels(column + 16 * half, form.zero), inputs)
+    return folded(dots) + (run.of(I32)[form.value_words + 1] if form.zero else 0)
+
+
+def _add_scaled(
+    sums: list[Variable], dots: list[Value], factors: list[Value], runs: list[Pointer], group: int, form: InputFormat
+) -> None:
+    scale, *minima = factors
+    for summed, dot, run in zip(sums, dots, runs, strict=True):
+        summed.value = fma(dot.to(F32), scale * run[form.value_words], summed.value)
         if minima:
-            summed.value = fma(minima[0], offset[0], summed.value)
+            summed.value = fma(minima[0], run[form.value_words + 1 + group], summed.value)
 
 
 def _multiply_few(tokens: list[Value], rows: _Rows, bias: Pointer, x: Table, out: Table, layout: Layout) -> None:
     """For decode and drafts: the weights go from the file through the registers, and are never written anywhere."""
     form, lanes, columns = layout.inputs, target().lanes, range(0, layout.block, layout.inputs.group)
     inputs = [x[token] for token in tokens]
+    as_stored = len(tokens) == 1 and not rows.interleaved and Quarter.reads(rows.form)
     for row in loop(0, layout.panel, lanes):
         sums = [Variable(bias[row, lanes]) for _ in tokens]
         for block in loop(0, rows.blocks):
             reader = rows.at(row, block)
+            quarters = [Quarter(reader.first + k * rows.stride, rows.stride, rows.form) for k in range(4 * as_stored)]
             for number, column in enumerate(columns):
                 rows.prefetch(lanes, row, block * len(columns) + number)
-                run = (block * (layout.block // RUN) + column // RUN) * form.run_words
-                levels, factors = reader.group_levels(number, form.zero), partial(reader.factors, number)
-                _add_group(sums, levels, factors, [own + run for own in inputs], column % RUN // form.group, layout)
+                run, group = block * (layout.block // RUN) + column // RUN, column % RUN // form.group
+                own = [each + run * form.run_words for each in inputs]
+                if quarters:
+                    dots = [_dot_as_stored(quarters, column, own[0], layout)]
+                else:
+                    dots = _dots(reader.group_levels(number, form.zero), own, group, lanes, layout)
+                _add_scaled(sums, dots, reader.factors(number), own, group, form)
         for token, summed in zip(tokens, sums, strict=True):
             out[token][row, lanes] = summed.value
 
@@ -210,14 +226,10 @@ def _multiply_many(first: Value, stop: Value, rows: _Rows, bias: Pointer, x: Tab
                 for group in range(groups):
                     own = unpacked + (run * groups + group) * size
                     rows.prefetch(panel, 0, whole * groups + group)
-                    _add_group(
-                        sums,
-                        lambda word: own[word * panel, panel],
-                        lambda: [own.of(F32)[word * panel, panel] for word in range(words, size // panel)],
-                        [each + whole * form.run_words for each in inputs],
-                        group,
-                        layout,
-                    )
+                    these = [each + whole * form.run_words for each in inputs]
+                    dots = _dots(lambda word: own[word * panel, panel], these, group, panel, layout)
+                    factors = [own.of(F32)[word * panel, panel] for word in range(words, size // panel)]
+                    _add_scaled(sums, dots, factors, these, group, form)
             for token, summed in zip(tokens, sums, strict=True):
                 out[token][0, panel] = summed.value
 
