@@ -28,10 +28,12 @@ def encode(rows: Floats, kind: TensorType, importance: Floats | None = None, *, 
         codes, (d, m) = np.empty(groups.shape, np.uint8), np.zeros((2, len(groups)), np.float32)
         run_kernel(kernels.round_plainly, len(groups), groups, codes, d, m, kind=kind)
         return search.packed(block, search.Rounded(codes, d, m), None).reshape(len(rows), -1)
-    importance = np.ones(block.group, np.float32) if importance is None else np.array(importance, np.float32)
+    importance = np.ones(block.size, np.float32) if importance is None else np.array(importance, np.float32)
     best = search.fitted(block, groups, importance)
     units = search.units_for(block, *best)
     result = search.rounded(block, groups, importance, search.neighbours(block, *best, units), None, by_size)
+    if block.grid and units:
+        result, units = search.rescaled(block, groups, importance, result, units)
     return search.packed(block, result, units).reshape(len(rows), -1)
 
 

@@ -83,14 +83,15 @@ class GPTQ:
         units = None
         if block.size > size:  # shared by groups whose turns are far apart, so settled beforehand
             groups = np.ascontiguousarray(rows).reshape(-1, size)
-            units = search.units_for(block, *search.fitted(block, groups, np.ones(size, np.float32)))
+            importance = self.hessian.diagonal().copy() if block.grid else np.ones(size, np.float32)
+            units = search.units_for(block, *search.fitted(block, groups, importance))
         codes, errors = np.empty(rows.shape, np.uint8), np.empty(rows.shape, np.float32)
         scales, offsets = np.empty((2, *shape), np.float32)
         for turn, columns in enumerate(factors.order):
             group, done, weights = columns[0] // size, turn * size, rows[:, columns]
             best = np.ascontiguousarray(weights + errors[:, :done] @ factors.carried[turn])
             own_units = units and (units[0].reshape(shape)[:, group], units[1].reshape(shape)[:, group])
-            tried = search.storable(block, *search.guessed(block, best, tries), own_units)
+            tried = search.storable(block, *search.guessed(block, best, factors.costs[turn], tries), own_units)
             result = search.rounded(block, best, factors.costs[turn], tried, factors.within[turn])
             codes[:, columns], scales[:, group], offsets[:, group] = result.codes, result.scales, result.offsets
             errors[:, done : done + size] = weights - result.values(block)

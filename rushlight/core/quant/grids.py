@@ -34,14 +34,18 @@ def entries(block: BlockFormat) -> Floats:
     return np.stack([levels, levels**2, ranks], axis=1).astype(np.float32)
 
 
-def likely_scales(block: BlockFormat, groups: Floats) -> Floats:
-    """Between the scale that suits a group's spread and the one that reaches its largest weight."""
+def likely_scales(block: BlockFormat, groups: Floats, importance: Floats) -> Floats:
+    """Between the scale that suits a group's spread and the one that reaches its largest weight.
+
+    It is never so small as to clip the weights that matter most. One input can outweigh all others a thousandfold.
+    """
     levels, squares, _ = entries(block).swapaxes(0, 1)
-    by_spread = np.sqrt(np.square(groups, dtype=np.float64).mean(axis=1) / squares.mean())
-    by_peak = np.abs(groups).max(axis=1) / levels.max()
-    return np.asarray(
-        np.where(by_peak > by_spread, 0.3 * by_spread + 0.7 * by_peak, (by_spread + by_peak) / 2), np.float32
-    )
+    sizes = np.abs(groups, dtype=np.float64)
+    by_spread, by_peak = np.sqrt(np.square(sizes).mean(axis=1) / squares.mean()), sizes.max(axis=1) / levels.max()
+    usual = np.where(by_peak > by_spread, 0.3 * by_spread + 0.7 * by_peak, (by_spread + by_peak) / 2)
+    stakes = (np.square(sizes).reshape(-1, len(importance)) * importance).reshape(sizes.shape)
+    weighty = np.vecdot(stakes, sizes) / (stakes.sum(axis=1) + 1e-300)
+    return np.asarray(np.maximum(usual, weighty / levels.max()), np.float32)
 
 
 def choose(
@@ -54,9 +58,10 @@ def choose(
     codes: BytesAt,
     *,
     kind: TensorType,
+    tries: int,
     by_size: bool,
 ) -> None:
-    """Finds the best of each group's scales, [TRIES, count], and keeps it in the first row. `table` is `entries`."""
+    """Finds the best of each group's scales, [tries, count], and keeps it in the first row. `table` is `entries`."""
     block, lanes = FORMATS[kind], target().lanes
     size, stop = grid(block).size, entries(block).size
     for first in loop(0, count, lanes):
@@ -72,9 +77,9 @@ def choose(
                 products = fma(x[place], table[entry + member], products)
             return squares, products
 
-        tried = [groups.read(scales + attempt * count) for attempt in range(TRIES)]
+        tried = [groups.read(scales + attempt * count) for attempt in range(tries)]
         losses = [groups.constant(0) for _ in tried]
-        for at in loop(0, block.group * lanes, size * lanes):
+        for at in loop(0, block.group * lanes, size * lanes) if tries > 1 else ():
             least = [groups.constant(float("inf")) for _ in tried]
             for entry in loop(0, stop, 3 * size):
                 squares, products = sums(at, entry)

@@ -5,7 +5,7 @@ multiples of two units that the groups of a block share.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -47,10 +47,10 @@ def guesses(block: BlockFormat, tries: int) -> Floats:
     return np.column_stack([landings, landings]).astype(np.float32)
 
 
-def guessed(block: BlockFormat, groups: Floats, tries: int) -> Pair:
+def guessed(block: BlockFormat, groups: Floats, importance: Floats, tries: int) -> Pair:
     """The scales and offsets, [tries, groups], that those guesses stand for."""
     if not block.planes:
-        return _around(block, fitted(block, groups, np.ones(0, np.float32))[0])
+        return _around(block, fitted(block, groups, importance)[0])
     lands_low, lands_high = guesses(block, tries).T[:, :, None]
     low, high = groups.min(axis=1), groups.max(axis=1)
     if block.m_at is None:
@@ -71,16 +71,25 @@ def _around(block: BlockFormat, scales: Floats) -> Pair:
 def fitted(block: BlockFormat, groups: Floats, importance: Floats) -> Pair:
     """Each group's best scale and offset, as real numbers. `importance` has one value for each column."""
     scales, offsets = np.zeros((2, len(groups)), np.float32)
+    if block.grid:  # by least squares on a first rounding, since a weight that matters may be far from every level
+        first = rounded(block, groups, importance, (grids.likely_scales(block, groups, importance)[None],) * 2, None)
+        values = first.values(block)
+        return first.scales * _quotient(values * groups, values * values, importance), offsets
     if not block.planes:
-        return grids.likely_scales(block, groups) if block.grid else np.abs(groups).max(axis=1) / max(
-            block.table
-        ), offsets
+        return np.abs(groups).max(axis=1) / max(block.table), offsets
     tried = guesses(block, 12 if block.table else 25)  # a table's nearest level takes longer to find
     period = len(importance) // block.group
     run_kernel(
         kernels.fit, len(groups), groups, importance, period, tried, len(tried), scales, offsets, kind=block.type
     )
     return scales, offsets
+
+
+def _quotient(above: Floats, below: Floats, importance: Floats) -> Floats:
+    """Of each row's two weighted sums, or 1 where they are not positive. `importance` repeats through the rows."""
+    weights = importance.astype(np.float64).reshape(-1, above.shape[1])
+    top, bottom = (np.vecdot(x.reshape(-1, *weights.shape), weights).ravel() for x in (above, below))
+    return np.divide(top, bottom, out=np.ones_like(top), where=(top > 0) & (bottom > 0)).astype(np.float32)
 
 
 def units_for(block: BlockFormat, scales: Floats, offsets: Floats) -> Pair | None:
@@ -141,12 +150,22 @@ def rounded(
     codes, period = np.empty(groups.shape, np.uint8), len(importance) // block.group
     if block.grid:
         arguments = groups, importance, period, grids.entries(block), scales, codes
-        run_kernel(grids.choose, len(groups), *arguments, kind=block.type, by_size=by_size)
+        run_kernel(grids.choose, len(groups), *arguments, kind=block.type, tries=len(scales), by_size=by_size)
     else:
         rest = 0 if feedback is None else feedback, scales, offsets, len(scales), codes
         how = {"fed_back": feedback is not None, "by_size": by_size}
         run_kernel(kernels.choose, len(groups), groups, importance, period, *rest, kind=block.type, **how)
     return Rounded(codes, scales[0], offsets[0])
+
+
+def rescaled(
+    block: BlockFormat, groups: Floats, importance: Floats, result: Rounded, units: Pair
+) -> tuple[Rounded, Pair]:
+    """With units that keep each super-block's norm. A coarse codebook shrinks it, which adds up over the layers."""
+    weights, values = (np.square(x, dtype=np.float64).reshape(-1, block.size) for x in (groups, result.values(block)))
+    gains = np.sqrt(_quotient(weights, values, importance)).repeat(block.size // block.group)
+    d = _half(units[0] * gains / block.unit) * block.unit
+    return replace(result, scales=_multiples(result.scales, units[0]) * d), (d, units[1])
 
 
 def packed(block: BlockFormat, groups: Rounded, units: Pair | None) -> Bytes:

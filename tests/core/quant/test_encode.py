@@ -36,6 +36,15 @@ def test_plain_blocks_equal_the_gguf_packages(kind):
         np.testing.assert_array_equal(encode(weights, kind), gguf.quantize(weights, kind))
 
 
+@pytest.mark.parametrize("kind", [TensorType[name] for name in TYPES[-5:]], ids=TYPES[-5:])
+def test_a_codebook_keeps_the_norm_and_the_one_weight_that_matters(kind):
+    weights, importance = seeded_weights()["normal"], np.ones(1024, np.float32)
+    norms = (np.linalg.norm(x, axis=1) for x in (gguf.dequantize(encode(weights, kind), kind), weights))
+    np.testing.assert_allclose(*norms, rtol=1e-3)
+    weights[:2, 5], importance[5] = (0.4, 0.004), 1e8
+    np.testing.assert_allclose(gguf.dequantize(encode(weights, kind, importance), kind)[:2, 5], (0.4, 0.004), rtol=0.01)
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_searched_blocks_have_no_more_error_than_llama_cpps(name):
     theirs, kind = json.loads(RECORD.read_text())[name], TensorType[name]
