@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from rushlight.core.quant import budget, warn_of_second_rounding
 from rushlight.core.quant.calibrate import Progress, RareExperts
 from rushlight.core.quant.encode import converted
 from rushlight.core.quant.presets import Plan, main_type, matrices, plan_for, preset_name
-from rushlight.core.quant.report import report_on
+from rushlight.core.quant.report import QuantizeReport, report_on
 from rushlight.core.quant.workers import Workers
 from rushlight.core.quant.workspace import workspace_for
 from rushlight.core.tensors.checkpoint import Checkpoint
@@ -55,6 +55,35 @@ class _Target:
     rare: RareExperts | None = None
 
 
+class _Options(TypedDict, total=False):
+    calibrate: Name | list[Name] | None
+    imatrix: Name | None
+    chunks: int | None
+    pure: bool
+    lora: Name | None
+    encoding: str | None
+    dry_run: bool
+    force: bool
+    threads: int | None
+    progress: Progress
+    meta: Mapping[str, Any] | None
+    split: Size | None
+    save_imatrix: Name | None
+
+
+@overload
+def quantize(
+    model: Name, output: Name, *, type: str | None = None, size: Size | None = None, **options: Unpack[_Options]
+) -> QuantizeReport: ...
+@overload
+def quantize(
+    model: Name,
+    output: Name,
+    *,
+    type: str | list[str] | None = None,
+    size: Size | list[Size] | None = None,
+    **options: Unpack[_Options],
+) -> Any: ...
 def quantize(
     model: Name,
     output: Name,

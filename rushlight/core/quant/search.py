@@ -89,7 +89,7 @@ def _quotient(above: Floats, below: Floats, importance: Floats) -> Floats:
     """Of each row's two weighted sums, or 1 where they are not positive. `importance` repeats through the rows."""
     weights = importance.astype(np.float64).reshape(-1, above.shape[1])
     top, bottom = (np.vecdot(x.reshape(-1, *weights.shape), weights).ravel() for x in (above, below))
-    return np.divide(top, bottom, out=np.ones_like(top), where=(top > 0) & (bottom > 0)).astype(np.float32)
+    return np.asarray(np.divide(top, bottom, out=np.ones_like(top), where=(top > 0) & (bottom > 0)), np.float32)
 
 
 def units_for(block: BlockFormat, scales: Floats, offsets: Floats) -> Pair | None:
