@@ -31,6 +31,8 @@ BUDGET_PERCENT = 95  # of what the driver says that this process may use; past i
 PROBE_BYTES = 128 << 20
 LARGEST_BINDING = 2**31 - 256  # so that a shader's offsets fit 32 bits
 
+Dispatch = tuple[tuple[Any, Any], Sequence[int]]  # what `Device.bound` gave, and the workgroups along each axis
+
 
 class Adapter(NamedTuple):
     number: int
@@ -139,8 +141,11 @@ class Device:
         buffers = [{"binding": n, "resource": {"buffer": storage.buffer}} for n, (storage, _) in enumerate(storages)]
         return pipeline, self.gpu.create_bind_group(layout=layout, entries=buffers)
 
-    def run(self, dispatches: Sequence[tuple[tuple[Any, Any], Sequence[int]]]) -> None:
-        """As one command buffer. Each is what `bound` gave, and the workgroups along each axis."""
+    def run(self, dispatches: Sequence[Dispatch], commands: Any = None) -> None:
+        """As one command buffer, which may have been encoded before."""
+        self.queue.submit([commands or self.encoded(dispatches)])
+
+    def encoded(self, dispatches: Sequence[Dispatch]) -> Any:
         encoder = self.gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for (pipeline, group), grid in dispatches:
@@ -148,7 +153,7 @@ class Device:
             compute.set_bind_group(0, group)
             compute.dispatch_workgroups(*grid)
         compute.end()
-        self.queue.submit([encoder.finish()])
+        return encoder.finish()
 
     def copy(self, moves: Sequence[tuple[Any, int, Any, int, int]]) -> None:
         """Each is a source buffer and offset, a target and offset, and a size."""

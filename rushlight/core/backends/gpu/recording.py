@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rushlight.core.backends.gpu.device import Device, Storage
+from rushlight.core.backends.gpu.device import Device, Dispatch, Storage
 from rushlight.core.backends.gpu.shader import Shader
 
 MOST_OPERANDS = 7  # bindings that one piece of row work can add to a shader
@@ -69,6 +69,8 @@ class Recording:
         self.device, self.generation = device, -1
         self.steps: list[Step] = []
         self.storages: list[tuple[Storage, Buffer]] = []  # each with one of the buffers that take turns with it
+        self.last: list[Dispatch] = []
+        self.ahead: Any = None
 
     def step(self, grid: Callable[[], Grid]) -> Shader:
         return self.choice(1, lambda: (0, grid()))[0]
@@ -113,13 +115,17 @@ class Recording:
             for step in self.steps:
                 step.bound.clear()
             self.generation = self.device.generation
-        dispatches = []
+        dispatches: list[Dispatch] = []
         with self.device.guarded():
             for step in self.steps:
                 which, grid = step.pick()
                 if 0 not in grid:
                     dispatches.append((step.bound.get(which) or self._bind(step, which), grid))
-            self.device.run(dispatches)
+            ahead, self.ahead, again = self.ahead, None, dispatches == self.last
+            self.device.run(dispatches, ahead if again else None)
+            self.last = dispatches
+            if again:  # a command buffer serves once, so decode's next one is encoded while the device works
+                self.ahead = self.device.encoded(dispatches)
         return len(dispatches)
 
     def _bind(self, step: Step, which: int) -> tuple[Any, Any]:
