@@ -19,7 +19,7 @@ from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Ints, Stor
 from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
 
-LARGEST_COPY = 1_500_000_000  # bytes
+LARGEST_COPY, TINY_MODEL = 1_500_000_000, 400_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Matrix:
 class MatrixLoader:
     def __init__(self, compiler: Compiler, pool: Pool) -> None:
         self.compiler, self.pool = compiler, pool
-        self.arena, self.interleave = Arena(), False
+        self.arena, self.interleave, self.tiny = Arena(), False, True
 
     def layout(self, tensor: Tensor) -> Layout:
         layout = layout_for(tensor.type, self.compiler.target)
-        # At eight bits memory is the limit either way, and a grid is read a row at a time.
-        gains = layout.quantized and tensor.type != TensorType.Q8_0 and not FORMATS[tensor.type].grid
+        # A grid is read a row at a time. Eight bits are bound by memory either way, unless the model is tiny.
+        gains = layout.quantized and not FORMATS[tensor.type].grid and (self.tiny or tensor.type != TensorType.Q8_0)
         return replace(layout, interleaved=True) if self.interleave and gains else layout
 
     def _stays(self, tensor: Tensor) -> bool:
@@ -60,10 +60,11 @@ class MatrixLoader:
         return flags.c_contiguous and not flags.writeable  # as only a view of a file is
 
     def plan(self, tensors: Sequence[Tensor]) -> int:
-        """An interleaved copy decodes up to a third faster where cores are few, and costs a small model little."""
+        """An interleaved copy decodes up to a fifth faster where cores are few, and costs a small model little."""
         total, asked = sum(tensor.nbytes for tensor in tensors), os.environ.get("RUSHLIGHT_WEIGHTS", "").lower()
         if asked not in ("", "mapped", "copied"):
             raise RushlightError(f"RUSHLIGHT_WEIGHTS is {asked!r}, and should be mapped or copied")
+        self.tiny = total <= TINY_MODEL
         small = total <= LARGEST_COPY and (total <= SMALL_BYTES or 4 * total <= available_memory())
         self.interleave = asked == "copied" if asked else small
         return sum(map(self._nbytes, tensors))
