@@ -38,6 +38,12 @@ def _moved(word: Value, up: int) -> Value:
     return word << up if up >= 0 else word >> -up
 
 
+def _in_a_row(part: Bits, first: int, count: int) -> bool:
+    """Whether these fields are the same bits of consecutive bytes."""
+    byte, shift = part.place(first)
+    return all(part.place(first + i) == (byte + i, shift) for i in range(count))
+
+
 def interleave(item: Value, source: BytesAt, panels: BytesAt, *, kind: TensorType, blocks: int) -> None:
     """A register's worth of rows, with each block's words side by side and then its loose bytes. No byte changes."""
     form, lanes = FORMATS[kind], target().lanes
@@ -62,6 +68,7 @@ class Blocks:
         self.first, self.stride, self.form, self.lanes = first, stride, form, target().lanes
         self.chunks: dict[int, list[Value]] = {}
         self.octets: dict[int, Value] = {}
+        self.fours: dict[tuple[tuple[Bits, ...], int], Value] = {}
         if form.grid and tables and stride:
             self.codebook, self.indices = tables + 256, self._indices(form.grid, stride)
 
@@ -129,8 +136,24 @@ class Blocks:
         fields = (self.bits(*part.place(index), part.width) & part.mask for part in parts)
         return _merge(field << width(parts[:n]) for n, field in enumerate(fields))
 
-    def half(self, parts: tuple[Bits, ...]) -> Value:
-        return from_half(self.integer(parts, 0).to(U16))
+    def small(self, parts: tuple[Bits, ...], index: int) -> Value:
+        """The same for a scale or a minimum. Where four lie in neighbouring bytes, they are put together at once."""
+        first = index // 4 * 4
+        if len(parts) == 1 or not all(_in_a_row(part, first, 4) for part in parts):
+            return self.integer(parts, index)
+        if (parts, first) not in self.fours:
+            self.fours[parts, first] = self._quads(parts, first)
+        return self.fours[parts, first] >> 8 * (index % 4) & 0xFF
+
+    @functools.cached_property
+    def d(self) -> Value:
+        """Kept, as is `m`: LLVM would load and convert it again after each pinned sum."""
+        return from_half(self.integer(self.form.d, 0).to(U16)) * self.form.unit
+
+    @functools.cached_property
+    def m(self) -> Value | None:
+        at = self.form.m_at
+        return None if at is None else from_half(self.bits(at, 0, 16).to(U16)) * self.form.m_sign
 
     def factors(self, group: int) -> list[Value]:
         """A group's scale, and its minimum if it has one."""
@@ -143,25 +166,26 @@ class Blocks:
             code = self.integer(form.scales, group)
             scale = from_half((where(code.equals(0x7F), 0, code) << 7).to(U16)) * (256 * form.unit)
         else:
-            scale = self.half(form.d) if form.unit == 1 else self.half(form.d) * form.unit
+            scale = self.d
             if form.scales:
-                small = (self.integer(form.scales, group) ^ form.scale_zero * form.signed_scales).view(I32)
+                small = (self.small(form.scales, group) ^ form.scale_zero * form.signed_scales).view(I32)
                 scale *= (2 * small + 1 if form.scale_format == "odd" else small - form.scale_zero).to(F32)
-        if form.m_at is None:
+        if self.m is None:
             return [scale]
-        m = from_half(self.bits(form.m_at, 0, 16).to(U16)) * form.m_sign
-        return [scale, m * self.integer(form.minima, group).view(I32).to(F32) if form.minima else m]
+        return [scale, self.m * self.small(form.minima, group).view(I32).to(F32) if form.minima else self.m]
 
     def group_levels(self, group: int, zero: int) -> Callable[[int], Value]:
         return lambda word: self.levels(group * self.form.group + 4 * word, zero)
 
     def levels(self, first: int, zero: int) -> Value:
         """Four columns from `first` on, one in each byte of a word, as their levels plus `zero`."""
-        parts = self.form.codes
-        codes = _merge(self._quad(part, first, width(parts[:n])) for n, part in enumerate(parts))
+        codes = self._quads(self.form.codes, first)
         if table := self.form.table:
             return look_up([level + zero for level in table], codes)
         return codes ^ zero * EACH_BYTE if self.form.signed_codes else codes
+
+    def _quads(self, parts: tuple[Part, ...], first: int) -> Value:
+        return _merge(self._quad(part, first, width(parts[:n])) for n, part in enumerate(parts))
 
     def _quad(self, part: Part, first: int, up: int) -> Value:
         """One part of four codes, each in its byte and `up` bits from the bottom."""
@@ -172,7 +196,7 @@ class Blocks:
         if isinstance(part, Trits):
             fraction: Value = self.bits(places[0], 0, 32).view(U8) * 3 ** shifts[0]
             return ((fraction > 85).to(U8) + (fraction > 170).to(U8)).view(U32)
-        if places == tuple(range(places[0], places[0] + 4)) and len(set(shifts)) == 1:
+        if _in_a_row(part, first, 4):
             return _moved(self.bits(places[0], 0, 32), up - shifts[0]) & mask
         if part.width == 1 and len(set(places)) == 1:
             words, offset = self._place(places[0], 1)
@@ -185,10 +209,7 @@ class Quarter(Blocks):
 
     @staticmethod
     def reads(form: BlockFormat) -> bool:
-        def bytewise(part: Part) -> bool:
-            return type(part) is Bits and part.place(CHUNK - 1) == (part.place(0)[0] + CHUNK - 1, part.place(0)[1])
-
-        return form.group == 2 * CHUNK and all(map(bytewise, form.codes))
+        return form.group == 2 * CHUNK and all(type(part) is Bits and _in_a_row(part, 0, CHUNK) for part in form.codes)
 
     def bits(self, byte: int, shift: int, count: int) -> Value:
         assert self.stride
