@@ -21,7 +21,7 @@ class Prefetch:
 
 
 # Where something else was measured to be quicker, by LLVM's name for the processor.
-PREFETCHES = {"znver4": Prefetch(bytes_ahead=1024), "znver5": Prefetch(level=1)}
+PREFETCHES = {"znver3": Prefetch(bytes_ahead=2048), "znver4": Prefetch(bytes_ahead=1024), "znver5": Prefetch(level=1)}
 
 
 @dataclass(frozen=True)

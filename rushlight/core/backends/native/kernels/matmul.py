@@ -131,9 +131,13 @@ class _Rows:
         return Blocks(self.start + row * self.stride + block * self.form.nbytes, self.stride, self.form, self.grid)
 
     def prefetch(self, rows: int, row: Value | int, group: Value) -> None:
-        """While so many rows are read side by side, those after them are asked for from end to end."""
+        """While so many rows are read side by side, those after them are asked for from end to end.
+
+        One register's interleaved rows are a plain stream, for which a short lead is better.
+        """
         share = rows * self.form.nbytes * self.form.group // self.form.size
-        _prefetch(self.start + (row + rows) * self.stride + group * share, share, Prefetch(0, 2))
+        ahead = target().prefetch if self.interleaved and rows == target().lanes else Prefetch(rows * self.stride)
+        _prefetch(self.start + row * self.stride + group * share, share, ahead)
 
 
 def _dots(levels: Callable[[int], Value], runs: list[Pointer], group: int, lanes: int, layout: Layout) -> list[Value]:
@@ -225,7 +229,8 @@ def _multiply_many(first: Value, stop: Value, rows: _Rows, bias: Pointer, x: Tab
                 whole = start * (layout.block // RUN) + run
                 for group in range(groups):
                     own = unpacked + (run * groups + group) * size
-                    rows.prefetch(panel, 0, whole * groups + group)
+                    with when(tokens[0].equals(first)):  # asking again for every tile would cost a tenth
+                        rows.prefetch(panel, 0, whole * groups + group)
                     these = [each + whole * form.run_words for each in inputs]
                     dots = _dots(lambda word: own[word * panel, panel], these, group, panel, layout)
                     factors = [own.of(F32)[word * panel, panel] for word in range(words, size // panel)]
@@ -251,7 +256,8 @@ def _multiply_floats(
         sums, inputs = [Variable(bias[0, layout.panel]) for _ in tokens], [x[token] for token in tokens]
         for index in loop(0, blocks):
             block = weights + index * layout.block_bytes
-            _prefetch(block, layout.block_bytes, target().prefetch if len(tokens) == 1 else BATCH_PREFETCH)
+            with when(tokens[0].equals(first)):
+                _prefetch(block, layout.block_bytes, target().prefetch if len(tokens) == 1 else BATCH_PREFETCH)
             add = _add_shorts if form.word == "shorts" else _add_floats
             add(sums, block, [row + index * form.run_words for row in inputs], layout)
         for token, summed in zip(tokens, sums, strict=True):
