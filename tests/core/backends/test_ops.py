@@ -91,7 +91,7 @@ def test_quantized_product(tested, kind):
     tensor, x = random_tensor(kind, 75, 768), normal(7, 768)
     together = run(tested, product(tensor), x)
     for interleave in (True, False) if tested.name == "native" else ():
-        tested.loader.interleave = interleave
+        tested.loader.interleave = tested.loader.interleave_experts = interleave
         assert np.array_equal(run(tested, product(tensor), x[:1]), together[:1])
         assert np.array_equal(run(tested, product(tensor), x[1:]), together[1:])
     assert np.array_equal(run(tested, product(tensor), x[-1:]), together[-1:])

@@ -41,16 +41,26 @@ class Matrix:
     parts: list[Part]
 
 
+def _is_stacked(tensor: Tensor) -> bool:
+    return len(tensor.shape) > 2
+
+
+def _is_small(nbytes: int) -> bool:
+    return nbytes <= LARGEST_COPY and (nbytes <= SMALL_BYTES or 4 * nbytes <= available_memory())
+
+
 class MatrixLoader:
     def __init__(self, compiler: Compiler, pool: Pool) -> None:
         self.compiler, self.pool = compiler, pool
-        self.arena, self.interleave, self.tiny = Arena(), False, True
+        self.arena, self.tiny = Arena(), True
+        self.interleave = self.interleave_experts = False
 
     def layout(self, tensor: Tensor) -> Layout:
         layout = layout_for(tensor.type, self.compiler.target)
         # A grid is read a row at a time. Eight bits are bound by memory either way, unless the model is tiny.
         gains = layout.quantized and not FORMATS[tensor.type].grid and (self.tiny or tensor.type != TensorType.Q8_0)
-        return replace(layout, interleaved=True) if self.interleave and gains else layout
+        wanted = self.interleave_experts if _is_stacked(tensor) else self.interleave
+        return replace(layout, interleaved=True) if wanted and gains else layout
 
     def _stays(self, tensor: Tensor) -> bool:
         layout = self.layout(tensor)
@@ -60,13 +70,17 @@ class MatrixLoader:
         return flags.c_contiguous and not flags.writeable  # as only a view of a file is
 
     def plan(self, tensors: Sequence[Tensor]) -> int:
-        """An interleaved copy decodes up to a fifth faster where cores are few, and costs a small model little."""
+        """An interleaved copy decodes up to a fifth faster where cores are few, and costs a small model little.
+
+        Nor does it cost much for the part of a large MoE that every token reads.
+        """
         total, asked = sum(tensor.nbytes for tensor in tensors), os.environ.get("RUSHLIGHT_WEIGHTS", "").lower()
         if asked not in ("", "mapped", "copied"):
             raise RushlightError(f"RUSHLIGHT_WEIGHTS is {asked!r}, and should be mapped or copied")
+        dense = total - sum(tensor.nbytes for tensor in tensors if _is_stacked(tensor))
         self.tiny = total <= TINY_MODEL
-        small = total <= LARGEST_COPY and (total <= SMALL_BYTES or 4 * total <= available_memory())
-        self.interleave = asked == "copied" if asked else small
+        self.interleave = asked == "copied" if asked else _is_small(dense)
+        self.interleave_experts = asked == "copied" if asked else _is_small(total)
         return sum(map(self._nbytes, tensors))
 
     def _nbytes(self, tensor: Tensor) -> int:
