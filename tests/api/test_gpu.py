@@ -149,6 +149,11 @@ def test_the_commands(adapter):
             "D.run = lambda self, *x: (self.gpu.destroy(), run(self, *x))",
             "was lost",
         ),
+        (
+            "from rushlight.core.backends.gpu.device import Device as D; encoded = D.encoded; "
+            "D.encoded = lambda self, steps: encoded(self, [(bound, [2**31]) for bound, _ in steps])",
+            "dispatch group size",
+        ),
     ],
 )
 def test_a_missing_or_lost_device_is_one_line(interference, cause):

@@ -16,6 +16,7 @@ from rushlight.errors import RushlightError, log
 
 try:
     import wgpu
+    from wgpu.backends.wgpu_native import ffi, lib
     from wgpu.backends.wgpu_native.extras import set_instance_extras
 except ImportError:
     raise RushlightError("the GPU backend needs an extra: pip install 'rushlight[gpu]'") from None
@@ -146,12 +147,14 @@ class Device:
         self.queue.submit([commands or self.encoded(dispatches)])
 
     def encoded(self, dispatches: Sequence[Dispatch]) -> Any:
+        """By webgpu.h's own calls: the Python ones cost four times as much to catch errors that `finish` reports."""
         encoder = self.gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()
+        handle = compute._internal
         for (pipeline, group), grid in dispatches:
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(*grid)
+            lib.wgpuComputePassEncoderSetPipeline(handle, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(handle, 0, group._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, *(*grid, 1, 1)[:3])
         compute.end()
         return encoder.finish()
 

@@ -151,6 +151,7 @@ class Sampler:
     def __init__(self, device: Device) -> None:
         self.device, self.kept, self.settings, self.uploaded = device, Storage(device), Storage(device), Storage(device)
         self.sources: dict[tuple[type, ...], str] = {}
+        self.bound_for: tuple[object, ...] = ()
 
     def __call__(self, logits: Handle, chain: Sequence[Stage], history: Sequence[int]) -> Candidates:
         stages = list(itertools.takewhile(lambda stage: type(stage) in KINDS, chain))
@@ -170,9 +171,12 @@ class Sampler:
         self.kept.reserve(4 + 16 * max(logits.shape[0], FIRST_READ))
         self.settings.reserve(1 << words.nbytes.bit_length())
         self.settings.write(0, words)
-        storages = [(self.kept, True), (self.settings, False), (logits.storage, False)]
+        source = self._source(tuple(map(type, stages)))
         with self.device.guarded():
-            self.device.run([(self.device.bound(self._source(tuple(map(type, stages))), storages), [1])])
+            if (wanted := (source, logits.storage, self.device.generation)) != self.bound_for:
+                storages = [(self.kept, True), (self.settings, False), (logits.storage, False)]
+                self.bound, self.bound_for = self.device.bound(source, storages), wanted
+            self.device.run([(self.bound, [1])])
         found = self.kept.read(0, 4 + 8 * FIRST_READ).view(np.uint32)
         if (count := int(found[0])) in (0, DAMAGED):
             raise RushlightError(NOT_FINITE if count else NOTHING_LEFT)
