@@ -34,7 +34,9 @@ class Header(Fields):
 
     @property
     def norm_eps(self) -> float:
-        return self.number(self.first("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"), least=0)
+        keys = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        self.ignore(*keys)  # a file may have both
+        return self.number(self.first(*keys), least=0)
 
     def per_layer(self, key: str, default: int | None = None, *, most: int = MAX_INTEGER) -> list[int]:
         """One number for all the blocks, or a list, with 0 for a block that lacks the part."""

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from rushlight.core.formats import open_checkpoint
+from rushlight.core.formats.gguf_writer import gguf_contents
 from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.models.families import configure, families
+from rushlight.core.tensors.checkpoint import Checkpoint
 from rushlight.errors import RushlightError
 from rushlight.hub import resolve_model
 from tests.checkpoints import (
@@ -30,10 +32,21 @@ REAL = json.loads((FAMILIES / "real" / "expected.json").read_text())
 # llama.cpp's converter does not record these models' windows, so its files are right only for this many positions.
 WINDOWS_LOST = {"mistral": 8, "qwen2-window": 8}
 
+# The starts of keys that its converter writes, and without which it runs a model the same.
+OPTIONAL_KEYS = {
+    "baichuan": ["tensor_data_layout"],
+    "granite": ["expert_", "ssm."],
+    "modern-bert": ["attention.layer_norm_rms_epsilon", "classifier.", "hidden_activation", "rope.scaling.type"],
+    "nemotron_h": ["rope.dimension_count"],
+    "nemotron_h_moe": ["rope.dimension_count"],
+    "phi3": ["attention.sliding_window", "rope.scaling.original_context_length"],
+}
+
 
 @pytest.mark.parametrize("case", CASES)
-def test_folder_matches_transformers(case, any_backend):
+def test_folder_matches_transformers(case, any_backend, caplog):
     assert_matches(answers(FAMILIES / case, any_backend, context=len(IDS)), case)
+    assert "ignoring" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -57,6 +70,21 @@ def test_a_folder_opens_as_what_llama_cpp_converts_it_to(case):
             assert np.array_equal(tensor.read(3, 9), tensor.read(0, tensor.rows)[3:9]), name
     for key in ours.metadata.keys() & theirs.metadata.keys() - {"general.name"}:
         assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
+
+
+@pytest.mark.parametrize("case", CONVERTED)
+def test_a_written_header_has_the_keys_and_types_of_llama_cpps_converter(case, tmp_path):
+    source, path = open_checkpoint(FAMILIES / case), tmp_path / "header.gguf"
+    own = source.metadata["general.architecture"] + "."
+    metadata = {key: value for key, value in source.metadata.items() if key.startswith(own)}
+    path.write_bytes(b"".join(gguf_contents(Checkpoint(metadata, {}))))
+    ours, theirs = (
+        {key.removeprefix(own): field.types for key, field in gguf.GGUFReader(file).fields.items() if own in key}
+        for file in (path, FAMILIES / case / "model.gguf")
+    )
+    optional = ("vocab_size", "nextn_predict_layers", *OPTIONAL_KEYS.get(own[:-1], ()))
+    wanted = {key: types for key, types in theirs.items() if key in ours or not key.startswith(optional)}
+    assert {key: ours.get(key) for key in wanted} == wanted
 
 
 def test_every_family_has_a_case():

@@ -66,6 +66,7 @@ class NemotronH(Llama):
         keys["attention.head_count_kv"] = [
             keys["attention.head_count_kv"] if letter == "*" else 0 for letter in pattern
         ]
+        keys["attention.layer_norm_epsilon"] = keys["attention.layer_norm_rms_epsilon"]  # llama.cpp requires it
         if self.has_experts and "moe_latent_size" in config:
             keys["moe_latent_size"] = config.integer("moe_latent_size")
         keys |= recurrent.ssm_metadata(*map(config.integer, sizes))
