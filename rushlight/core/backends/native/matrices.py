@@ -15,11 +15,11 @@ from rushlight.core.backends.native.memory import Arena, address, round_up
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.machine import SMALL_BYTES, available_memory
 from rushlight.core.tensors.blocks import FORMATS
-from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Ints, StoredRows, Tensor, TensorType, row_bytes
+from rushlight.core.tensors.tensor import SLAB_VALUES, Bytes, Floats, Ints, StoredRows, Tensor, row_bytes
 from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
 
-LARGEST_COPY, TINY_MODEL = 1_500_000_000, 400_000_000  # bytes
+LARGEST_COPY = 1_500_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,12 @@ def _is_small(nbytes: int) -> bool:
 class MatrixLoader:
     def __init__(self, compiler: Compiler, pool: Pool) -> None:
         self.compiler, self.pool = compiler, pool
-        self.arena, self.tiny = Arena(), True
+        self.arena = Arena()
         self.interleave = self.interleave_experts = False
 
     def layout(self, tensor: Tensor) -> Layout:
         layout = layout_for(tensor.type, self.compiler.target)
-        # A grid is read a row at a time. Eight bits are bound by memory either way, unless the model is tiny.
-        gains = layout.quantized and not FORMATS[tensor.type].grid and (self.tiny or tensor.type != TensorType.Q8_0)
+        gains = layout.quantized and not FORMATS[tensor.type].grid  # a grid is read a row at a time
         wanted = self.interleave_experts if _is_stacked(tensor) else self.interleave
         return replace(layout, interleaved=True) if wanted and gains else layout
 
@@ -78,7 +77,6 @@ class MatrixLoader:
         if asked not in ("", "mapped", "copied"):
             raise RushlightError(f"RUSHLIGHT_WEIGHTS is {asked!r}, and should be mapped or copied")
         dense = total - sum(tensor.nbytes for tensor in tensors if _is_stacked(tensor))
-        self.tiny = total <= TINY_MODEL
         self.interleave = asked == "copied" if asked else _is_small(dense)
         self.interleave_experts = asked == "copied" if asked else _is_small(total)
         return sum(map(self._nbytes, tensors))
