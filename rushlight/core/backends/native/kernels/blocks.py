@@ -227,7 +227,7 @@ def _in_lanes(block: Pointer, parts: tuple[Bits, ...], indices: range) -> Value:
         ends = [place + (shift + part.width > 8) for place, shift in zip(places, shifts, strict=True)]
         first = min(places)
         span = block[first, max(ends) + 1 - first]
-        if places == tuple(range(first, first + len(places))) and part.width == 8:
+        if part.width == 8 and _in_a_row(part, indices.start, len(indices)):
             fields.append(span.to(U16) << width(parts[:number]))
             continue
         picked = span.shuffle([byte - first for pair in zip(places, ends, strict=True) for byte in pair]).view(U16)
