@@ -146,7 +146,7 @@ def test_the_commands(adapter):
         ("import os; os.environ['VK_ICD_FILENAMES'] = os.devnull", "no GPU was found"),
         (
             "from rushlight.core.backends.gpu.device import Device as D; run = D.run; "
-            "D.run = lambda self, *x: (self.gpu.destroy(), run(self, *x))",
+            "D.run = lambda self, x: (self.gpu.destroy(), run(self, x))",
             "was lost",
         ),
         (

@@ -142,9 +142,12 @@ class Device:
         buffers = [{"binding": n, "resource": {"buffer": storage.buffer}} for n, (storage, _) in enumerate(storages)]
         return pipeline, self.gpu.create_bind_group(layout=layout, entries=buffers)
 
-    def run(self, dispatches: Sequence[Dispatch], commands: Any = None) -> None:
-        """As one command buffer, which may have been encoded before."""
-        self.queue.submit([commands or self.encoded(dispatches)])
+    def run(self, dispatches: Sequence[Dispatch]) -> None:
+        """As one command buffer."""
+        self.submit(self.encoded(dispatches))
+
+    def submit(self, commands: Any) -> None:
+        self.queue.submit([commands])
 
     def encoded(self, dispatches: Sequence[Dispatch]) -> Any:
         """By webgpu.h's own calls: the Python ones cost four times as much to catch errors that `finish` reports."""
@@ -163,7 +166,7 @@ class Device:
         encoder = self.gpu.create_command_encoder()
         for move in moves:
             encoder.copy_buffer_to_buffer(*move)
-        self.queue.submit([encoder.finish()])
+        self.submit(encoder.finish())
 
     def wait(self) -> None:
         self._token.read(0, 4)

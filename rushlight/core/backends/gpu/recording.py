@@ -121,8 +121,12 @@ class Recording:
                 which, grid = step.pick()
                 if 0 not in grid:
                     dispatches.append((step.bound.get(which) or self._bind(step, which), grid))
-            ahead, self.ahead, again = self.ahead, None, dispatches == self.last
-            self.device.run(dispatches, ahead if again else None)
+            ahead, self.ahead = self.ahead, None
+            again = dispatches == self.last
+            if again and ahead:
+                self.device.submit(ahead)
+            else:
+                self.device.run(dispatches)
             self.last = dispatches
             if again:  # a command buffer serves once, so decode's next one is encoded while the device works
                 self.ahead = self.device.encoded(dispatches)
