@@ -1,6 +1,7 @@
 """Keeps a file that fills a size as quick to decode as a usual mix, here and in llama.cpp.
 
-Time gets a price, in divergence, and the price rises until the best types are quick enough.
+Time gets a price, in divergence, and the least price is found at which the best types are quick
+enough. Each of the two programs has its own.
 """
 
 import numpy as np
@@ -39,31 +40,57 @@ DECODE_TIMES = {
 USUAL_MIXES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 
 FIRST_PRICE = 0.02  # of all the time that is allowed, as a share of the least divergence
-PRICE_STEP = 1.4
-MAX_PRICE_STEPS = 20
+PRICE_STEP = 2.0
+MAX_PRICE_STEPS = 10
+BISECTIONS = 6
 # The smallest sizes are reached only by slow types, or by quick ones that do far more damage.
 MAX_EXTRA_DIVERGENCE = 0.25
 
 
 def quick_types(tensors: Tensors, spec: ModelSpec, divergences: Divergences, budget: int) -> Types:
     """Return the best types that fit in `budget` bytes and are quick enough, or nearly so."""
-    types = best_types(tensors, divergences, budget)
+    best = best_types(tensors, divergences, budget)
     if not spec.predicts:
-        return types
+        return best
     clock = DecodeClock(tensors, spec, budget)
-    least = _total(divergences, types)
+    least = _total(divergences, best)
 
-    prices = np.zeros(2)
+    def types_at(prices: NDArray[np.float64]) -> Types:
+        return best_types(tensors, _with_time(divergences, clock, prices), budget)
+
+    def is_quick(types: Types) -> bool:
+        return bool((clock.total(types) <= 1).all())
+
+    def costs_too_much(types: Types) -> bool:
+        return _total(divergences, types) > (1 + MAX_EXTRA_DIVERGENCE) * least
+
+    if is_quick(best):
+        return best
+
+    # Raise the price for whichever program is too slow, until it is high enough. Then bisect.
+    high = np.zeros(2)
+    at_high = best
     for _ in range(MAX_PRICE_STEPS):
-        is_too_slow = clock.total(types) > 1
-        if not is_too_slow.any():
+        low = high
+        at_low = at_high
+        raised = np.maximum(PRICE_STEP * low, FIRST_PRICE * least)
+        high = np.where(clock.total(at_low) > 1, raised, low)
+        at_high = types_at(high)
+        if is_quick(at_high) or costs_too_much(at_high):
             break
-        prices[is_too_slow] = np.maximum(PRICE_STEP * prices, FIRST_PRICE * least)[is_too_slow]
-        quicker = best_types(tensors, _with_time(divergences, clock, prices), budget)
-        if _total(divergences, quicker) > (1 + MAX_EXTRA_DIVERGENCE) * least:
-            break
-        types = quicker
-    return types
+
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        types = types_at(middle)
+        if is_quick(types) or costs_too_much(types):
+            high = middle
+            at_high = types
+        else:
+            low = middle
+            at_low = types
+    if costs_too_much(at_high):
+        return at_low
+    return at_high
 
 
 class DecodeClock:
