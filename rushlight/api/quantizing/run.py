@@ -42,7 +42,7 @@ from rushlight.core.tensors.tensor import Floats, Tensor, TensorType
 from rushlight.errors import RushlightError, log
 
 MAX_PARTS = 200
-WORKSPACE_VERSION = 3
+WORKSPACE_VERSION = 4
 
 
 @dataclass

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rushlight.core.backends.ops import Rows
 from rushlight.core.quant.calibration_ops import CalibrationOps, Product
-from rushlight.core.quant.cholesky import Cholesky
 from rushlight.core.quant.encode import checked_floats, converted, encode
 from rushlight.core.quant.gptq import GPTQ, TRIES, damped
 from rushlight.core.quant.layerwise import Layerwise, Tensors
 from rushlight.core.quant.presets import HEAD, TABLE, head_name
 from rushlight.core.quant.spool import Spool
-from rushlight.core.quant.workers import Progress, Workers
+from rushlight.core.quant.workers import STRIP_ROWS, Progress, Workers
 from rushlight.core.quant.workspace import Workspace
 from rushlight.core.tensors.tensor import Floats, Tensor, TensorType, row_bytes
 from rushlight.errors import RushlightError
@@ -31,8 +31,6 @@ TABLE_DAMPING = 0.05  # for a table that is the head too
 TABLE_WINDOWS = 12
 CORRECTION_SHARE = 0.7  # of the least-squares move: all of it would fit the text too closely
 MIN_EXPERT_TOKENS = 32  # an expert that fewer reach is rounded without feedback
-PIECE_ROWS = 192
-STRIP_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Encoder:
             else:
                 result[piece] = gptq.encode(rows, kind, tries)
 
-        self.workers.for_each_slice(encode_piece, matrix.rows, PIECE_ROWS)
+        self.workers.for_each_slice(encode_piece, matrix.rows, STRIP_ROWS)
         matrix.release()
         first_row = (expert or 0) * matrix.rows
         self.spool.add(name, self.tensors[name], kind, first_row, result)
@@ -113,7 +111,7 @@ class _SideBySide(CalibrationOps):
                 self.rare_experts.setdefault(name, []).append(product.expert)
         elif names:
             gptq = self.encoder.gptq_for(quantized_x, DAMPING)
-            correction = self._correction(product, residual, gptq)
+            correction = self._correction(product, residual, gptq, self.types[names[0]])
 
         matrices = dict(product.tensors)
         for name in names:
@@ -127,32 +125,35 @@ class _SideBySide(CalibrationOps):
             )
         return matrices
 
-    def _correction(self, product: Product, residual: Floats | None, gptq: GPTQ) -> Correction:
+    def _correction(
+        self, product: Product, residual: Floats | None, gptq: GPTQ, kind: TensorType
+    ) -> Correction:
         """Return the move of a matrix's rows that makes up for the errors before it.
 
         Least squares finds the map from the quantized inputs to what is missing. That is missing
         from the inputs themselves; or, if the product joins a residual, from that whole sum.
         """
-        workers = self.encoder.workers
         original_x, quantized_x = np.split(product.x, 2)
         if residual is None:
             missing = original_x - quantized_x
         else:
-            (matrix,) = product.tensors.values()
-            missing = _drift(residual)
-            weights = matrix.floats()
+            missing = _drift(residual) + self._product_of_difference(product)
 
-            def add_strip(rows: slice) -> None:
-                missing[rows] += (original_x[rows] - quantized_x[rows]) @ weights.T
-
-            workers.for_each_slice(add_strip, len(missing), STRIP_TOKENS)
-
-        correlations = workers.product(missing.T, quantized_x)
-        solution = Cholesky(gptq.hessian.copy(), workers).solve(correlations)
-        repair = CORRECTION_SHARE * solution
+        correlations = self.encoder.workers.product(missing.T, quantized_x)
+        repair = CORRECTION_SHARE * gptq.solve(correlations, kind)
         if residual is None:  # it is [inputs, inputs]
             return lambda rows, piece: rows @ repair
         return lambda rows, piece: repair[piece]  # it is [outputs, inputs], as the matrix is
+
+    def _product_of_difference(self, product: Product) -> Floats:
+        """Return what the quantized inputs lose of the original matrix's outputs."""
+        backend = self.backend
+        matrix = backend.matrix(product.tensors, None)
+
+        def multiply(original: Rows, quantized: Rows) -> Rows:
+            return backend.linear(backend.add(quantized, original, scale=-1), matrix)
+
+        return self.model.by_window(multiply)(*np.split(product.x, 2))
 
 
 def _drift(residual: Floats) -> Floats:

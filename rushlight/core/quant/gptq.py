@@ -10,6 +10,7 @@ scales. Groups go in order of importance, and so do the columns within each. A c
 group's columns together, so there the feedback runs only from group to group.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -47,8 +48,9 @@ def damped(hessian: Floats, tokens: int, damping: float) -> Floats:
 
 @dataclass(frozen=True)
 class _Factors:
-    """A factored Hessian. Each field has an item for each group, in the order of rounding."""
+    """A factored Hessian. Its arrays have an item for each group, in the order of rounding."""
 
+    backwards: Cholesky  # of the Hessian with its columns in the reverse of that order
     columns: Ints  # [groups, size]: a group's columns, also in the order of rounding
     costs: Floats  # [groups, size]: D
     within: Floats  # [groups, size, size]: the blocks of I + F on its diagonal
@@ -60,8 +62,8 @@ def _factor(hessian: Floats, workers: Workers, group_size: int, together: bool) 
     columns = _rounding_order(hessian, group_size, together)
 
     # Cholesky's factor is lower triangular. Reversing the order before and after makes it upper.
-    backwards = _reordered(hessian, columns.ravel()[::-1], workers)
-    upper = Cholesky(backwards, workers).lower[::-1, ::-1]
+    backwards = Cholesky(_reordered(hessian, columns.ravel()[::-1], workers), workers)
+    upper = backwards.lower[::-1, ::-1]
     roots = upper.diagonal().copy()  # of D
     costs = (roots**2).reshape(columns.shape)
 
@@ -73,7 +75,7 @@ def _factor(hessian: Floats, workers: Workers, group_size: int, together: bool) 
         carried.append(above @ np.linalg.inv(diagonal_block))
     if together:  # no later column of the group makes up for an error, so it bears on them all
         costs = np.vecdot(within**2, costs[:, None])
-    return _Factors(columns, costs, within, carried)
+    return _Factors(backwards, columns, costs, within, carried)
 
 
 def _reordered(hessian: Floats, order: Ints, workers: Workers) -> Floats:
@@ -107,11 +109,18 @@ class GPTQ:
     def prepare(self, kind: TensorType) -> None:
         """Factor the Hessian for a type now, so that threads do not each do it."""
         if kind in FORMATS:
-            self._factors_for(FORMATS[kind])
+            self._factors_for(kind)
+
+    def solve(self, rows: Floats, kind: TensorType) -> Floats:
+        """Return `rows @ inverse(hessian)`, by the factors that this type will need anyway."""
+        factors = self._factors_for(kind)
+        order = factors.columns.ravel()[::-1]
+        solution = factors.backwards.solve(rows.take(order, axis=1))
+        return solution.take(np.argsort(order), axis=1)
 
     def importance(self) -> Floats:
         """Return what an error in each column costs, once the feedback has done what it can."""
-        factors = self._cached_factors(USUAL_GROUP_SIZE, False)
+        factors = self._usual_factors()
         costs = np.empty(len(self.hessian), np.float32)
         costs[factors.columns] = factors.costs
         return costs
@@ -125,7 +134,7 @@ class GPTQ:
         if kind not in FORMATS:
             return encode(rows, kind)
         block = FORMATS[kind]
-        factors = self._factors_for(block)
+        factors = self._factors_for(kind)
         units = self._settle_units(block, rows)
 
         groups_per_row = len(factors.columns)
@@ -155,8 +164,15 @@ class GPTQ:
         all_groups = search.Rounded(codes.reshape(-1, block.group), scales.ravel(), offsets.ravel())
         return packed(block, all_groups, units).reshape(len(rows), -1)
 
-    def _factors_for(self, block: BlockFormat) -> _Factors:
+    def _factors_for(self, kind: TensorType) -> _Factors:
+        if kind not in FORMATS:
+            return self._usual_factors()
+        block = FORMATS[kind]
         return self._cached_factors(block.group, block.grid is not None)
+
+    def _usual_factors(self) -> _Factors:
+        group_size = math.gcd(len(self.hessian), USUAL_GROUP_SIZE)
+        return self._cached_factors(group_size, False)
 
     def _settle_units(self, block: BlockFormat, rows: Floats) -> search.Units | None:
         """Return any super-blocks' units. Groups whose turns are far apart have to share them."""

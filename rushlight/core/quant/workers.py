@@ -20,7 +20,7 @@ from rushlight.errors import RushlightError
 
 Progress = Callable[[str, int, int], None]  # the stage, the work done in it, and all of its work
 
-STRIP_ROWS = 192  # of a product, that one thread works out at a time
+STRIP_ROWS = 256  # of a matrix or a product, that one thread works out at a time
 
 
 def run_kernel(
