@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,9 @@ def allocate_returnable(size: int) -> Bytes:
         mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError:
         raise MemoryError from None
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel may be built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)  # huge pages fill several times as fast
     return np.frombuffer(mapping, np.uint8)
 
 
