@@ -1,11 +1,12 @@
 """Times a model through its streams, so that sampling and decoding count as in `generate`."""
 
+import math
 import random
 import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -16,6 +17,9 @@ from rushlight.api.validation import validate
 from rushlight.core.engine.engine import MAX_RUNNING, Engine
 from rushlight.core.models.transformer import Transformer
 from rushlight.errors import RushlightError
+
+if TYPE_CHECKING:
+    from rushlight.core.backends.native.backend import NativeOps
 
 WARM_UP_TOKENS = 3
 
@@ -79,6 +83,8 @@ def benchmark(
                 timer.measure(prompt_tokens, gen_tokens=0, sequences=1, repeats=1)
             prefill = timer.measure(prompt_tokens, gen_tokens=0, sequences=1, repeats=repeats)
         if gen_tokens:
+            if model.ops.name == "native":
+                timer.settle(gen_tokens)
             decode = timer.measure(1, gen_tokens, sequences, repeats)
         return Benchmark(model.ops.name, model.ops.isa, model.ops.threads, prefill, decode)
 
@@ -130,6 +136,18 @@ class _Timer:
             dispatches_per_token=(self.ops.dispatches - dispatches_before) / all_tokens,
             host_milliseconds_per_token=host_milliseconds,
         )
+
+    def settle(self, max_tokens: int) -> None:
+        """Decode until the native backend has copied its weights, as it does in a long reply."""
+        from rushlight.core.backends.native.copying import COMPILING_STEPS, COPYING_STEPS
+
+        loader = cast("NativeOps", self.ops).loader
+        loader.steps_before_copying = 0
+        steps = COMPILING_STEPS + COPYING_STEPS
+        tokens = min(max_tokens, steps)
+        for _ in range(math.ceil(steps / tokens)):
+            (stream,) = self._start_streams(1, tokens, sequences=1)
+            stream.result()
 
     def _start_streams(self, prompt_tokens: int, gen_tokens: int, sequences: int) -> list[Stream]:
         """Queue the jobs of one run, with nothing in the cache but the first `depth` tokens."""

@@ -3,11 +3,13 @@
 import gc
 import weakref
 
+import gguf
 import numpy as np
 import pytest
 
 from rushlight.core.backends.native import matrices
 from rushlight.core.backends.native.backend import NativeOps
+from rushlight.core.backends.native.copying import COMPILING_STEPS
 from rushlight.core.backends.ops import Span
 from rushlight.core.backends.state import StateLayout
 from rushlight.core.tensors.tensor import Tensor, TensorType
@@ -22,24 +24,57 @@ def as_mapped(*shape):
 
 
 @pytest.mark.parametrize(
-    ("available", "asked", "copied"),
+    ("rows", "available", "asked", "is_copied"),
     [
-        (2000 * MB, "", "dense experts"),
-        (1000 * MB, "", "dense"),
-        (250 * MB, "", ""),
-        (2000 * MB, "mapped", ""),
-        (250 * MB, "copied", "dense experts"),
+        (32768, 400 * MB, "", True),  # 75 MB
+        (32768, 250 * MB, "", False),
+        (131072, 9000 * MB, "", False),  # 302 MB
+        (32768, 400 * MB, "mapped", False),
+        (131072, 400 * MB, "copied", True),
     ],
 )
-def test_what_is_copied_fits_a_quarter_of_the_memory(monkeypatch, available, asked, copied):
+def test_only_a_small_model_is_copied_as_it_loads(monkeypatch, rows, available, asked, is_copied):
     monkeypatch.setattr(matrices, "available_memory", lambda: available)
     monkeypatch.setenv("RUSHLIGHT_WEIGHTS", asked)
-    tensors = {
-        "dense": as_mapped(32768, 4096),  # 75 MB
-        "experts": as_mapped(128, 1024, 4096),  # 302 MB
-    }
-    wanted = sum(tensors[name].nbytes for name in copied.split())
-    assert NativeOps(1).plan_memory(list(tensors.values())) == wanted
+    tensor = as_mapped(rows, 4096)
+    assert NativeOps(1).plan_memory([tensor]) == tensor.nbytes * is_copied
+
+
+@pytest.mark.parametrize(
+    ("rows", "available_later", "asked", "is_copied"),
+    [
+        (1, 9 * MB, "", True),
+        (1, 0, "", False),
+        (40, 9 * MB, "", False),
+        (1, 9 * MB, "mapped", False),
+    ],
+)
+def test_a_larger_model_is_copied_after_decoding_for_a_while_and_keeps_its_bits(
+    monkeypatch, rows, available_later, asked, is_copied
+):
+    monkeypatch.setattr(matrices, "MAX_BYTES_COPIED_AT_ONCE", 0)
+    monkeypatch.setattr(matrices, "SMALL_BYTES", 0)
+    monkeypatch.setenv("RUSHLIGHT_WEIGHTS", asked)
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((64, 64), np.float32)
+    stored = gguf.quantize(weights, gguf.GGMLQuantizationType.Q4_0).ravel()
+    stored.flags.writeable = False
+    tensor = Tensor.from_bytes(TensorType.Q4_0, weights.shape, stored)
+    ops = NativeOps(1)
+    assert ops.plan_memory([tensor]) == 0
+    matrix = ops.matrix({"": tensor}, bias=random.standard_normal(64, np.float32))
+    x = random.standard_normal((rows, 64), np.float32)
+    spans = [Span(ops.new_state(StateLayout()), rows)]
+    program = ops.compile(lambda x: ops.linear(x, matrix))
+    seldom_used = ops.compile(lambda x: ops.linear(x, matrix))
+    expected = seldom_used(spans, x).copy()
+
+    monkeypatch.setattr(matrices, "available_memory", lambda: available_later)
+    for _ in range(2 + matrices.STEPS_BEFORE_COPYING + COMPILING_STEPS):
+        assert not matrix.parts[0].layout.interleaved
+        assert np.array_equal(program(spans, x), expected)
+    assert matrix.parts[0].layout.interleaved == is_copied
+    assert np.array_equal(seldom_used(spans, x), expected)
 
 
 @pytest.mark.parametrize(("available", "copied"), [(160 * MB, 140 * 2**19), (140 * MB, 0)])

@@ -113,7 +113,7 @@ def test_quantized_product(tested, kind):
     together = run(tested, product(tensor), x)
     if tested.name == "native":
         for interleave in True, False:
-            tested.loader.interleave = tested.loader.interleave_experts = interleave
+            tested.loader.interleave = interleave
             tested.loader.expand_codebooks = interleave
             assert np.array_equal(run(tested, product(tensor), x[:1]), together[:1])
             assert np.array_equal(run(tested, product(tensor), x[1:]), together[1:])

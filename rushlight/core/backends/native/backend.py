@@ -88,7 +88,7 @@ class NativeOps:
             finally:
                 del self._batch  # it holds the weights, which must go when their program does
 
-        return NativeProgram(self.pool, self._scratch, record, lambda: self.profile)
+        return NativeProgram(self.pool, self.loader, self._scratch, record, lambda: self.profile)
 
     def _by_row(
         self, source: Source, row_set: RowSet, *arguments: Argument, **constants: object
@@ -101,6 +101,7 @@ class NativeOps:
 
     def linear(self, x: Rows, matrix: Matrix, routes: Routes | None = None) -> Rows:
         """Record a product. `routes` is not needed, as dispatched rows know their experts."""
+        self._batch.matrices.append(matrix)
         product = self._product(x, matrix)
         is_quantized = all(part.layout.quantized for part in matrix.parts)
         if not (self._high_precision and is_quantized):

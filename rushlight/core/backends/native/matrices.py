@@ -5,7 +5,7 @@ Quantized rows can be multiplied where they lie in their file. All others are co
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,9 +34,10 @@ from rushlight.core.tensors.tensor import (
 from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
 
-MAX_COPY_BYTES = 1_500_000_000
-# With more threads, a codebook's look-ups keep up with the memory, and fewer bytes are better.
-MAX_EXPANDING_THREADS = 8
+MAX_BYTES_COPIED_AT_ONCE = 256_000_000  # which takes a fraction of a second
+STEPS_BEFORE_COPYING = 256  # of decode, for a larger model: see `copying.py`
+# With more threads, a product keeps up with the memory in any layout, and fewer bytes are better.
+MAX_COPYING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Part:
     addresses: Ints  # [experts, panels]
     memory: list[Bytes]  # what the addresses point into
     bias: Floats  # [experts, outputs padded to whole panels]
+    awaiting_copy: Sequence[Tensor] = ()  # its tensors, while they are mapped only for a start
 
 
 @dataclass(frozen=True)
@@ -72,36 +74,52 @@ class MatrixLoader:
         self.pool = pool
         self.arena = Arena()
         self.interleave = False
-        self.interleave_experts = False
+        self.interleave_later = False
+        self.steps_before_copying = STEPS_BEFORE_COPYING
         self.expand_codebooks = False
 
     def plan(self, tensors: Sequence[Tensor]) -> int:
         """Choose which quantized weights to interleave. Return the bytes that loading will take.
 
-        An interleaved copy decodes up to a fifth faster where cores are few. It costs a small
-        model little, and likewise the part of a large MoE that every token reads. An expanded
-        codebook type decodes two or three times as fast, which is worth half of the free memory.
+        An interleaved copy decodes about a tenth faster where cores are few. A small model gets
+        one at once. A larger one starts mapped, and all but its experts are copied once it has
+        decoded for a while. An expanded codebook type decodes two or three times as fast, which is
+        worth half of the free memory.
         """
         choice = os.environ.get("RUSHLIGHT_WEIGHTS", "").lower()
         if choice in ("mapped", "copied"):
-            self.interleave = self.interleave_experts = self.expand_codebooks = choice == "copied"
+            self.interleave = self.expand_codebooks = choice == "copied"
+            self.interleave_later = False
         elif choice:
             raise RushlightError(f"RUSHLIGHT_WEIGHTS is {choice!r}, and should be mapped or copied")
         else:
+            has_few_threads = self.pool.threads <= MAX_COPYING_THREADS
+            is_small = _total_bytes(tensors) <= MAX_BYTES_COPIED_AT_ONCE
             dense = [tensor for tensor in tensors if not _is_stacked(tensor)]
-            self.interleave = _is_cheap_to_copy(dense)
-            self.interleave_experts = _is_cheap_to_copy(tensors)
-            has_few_threads = self.pool.threads <= MAX_EXPANDING_THREADS
+            self.interleave = is_small and has_room_to_copy(tensors)
+            self.interleave_later = has_few_threads and has_room_to_copy(dense)
             self.expand_codebooks = has_few_threads and _has_room_to_expand(tensors)
         return sum(self._copy_bytes(tensor) for tensor in tensors)
 
     def compile_ahead(self, tensors: Sequence[Tensor]) -> None:
         """Set the other cores to compiling these tensors' products, the largest of the kernels."""
-        shapes = dict.fromkeys((self._layout(tensor), tensor.columns) for tensor in tensors)
-        recipes = []
-        for layout, columns in shapes:
-            recipes += product_kernels(layout, ceil_div(columns, layout.block))
-        self.compiler.compile_ahead(recipes, helpers=self.pool.threads - 1)
+        self._compile_products((self._layout(tensor), tensor.columns) for tensor in tensors)
+
+    def compile_for_copies(self, parts: Sequence[Part]) -> None:
+        """Do as `compile_ahead`, for parts that are about to be copied."""
+        shapes = []
+        for part in parts:
+            columns = part.blocks * part.layout.block
+            shapes.append((replace(part.layout, interleaved=True), columns))
+        self._compile_products(shapes)
+
+    def copied(self, part: Part) -> Part:
+        """Return a part interleaved, unless another program has had that done already."""
+        if not part.awaiting_copy:
+            return part
+        layout = replace(part.layout, interleaved=True)
+        unbiased = self._load_part(part.awaiting_copy, layout, part.first_output, None)
+        return replace(unbiased, bias=part.bias)
 
     def load(self, tensors: Sequence[Tensor], bias: Floats | None) -> Matrix:
         """Return one matrix whose outputs are those of the tensors, side by side."""
@@ -120,6 +138,8 @@ class MatrixLoader:
                 self.arena = arena_before
                 layout = replace(layout, inputs=InputFormat("floats"))
                 part = self._load_part(members, layout, outputs, bias)
+            if self._is_copied_later(members[0], layout):
+                part = replace(part, awaiting_copy=members)
             parts.append(part)
             outputs += sum(map(_outputs, members))
         return Matrix(tensors[0].columns, outputs, parts)
@@ -142,6 +162,13 @@ class MatrixLoader:
 
         return take
 
+    def _compile_products(self, shapes: Iterable[tuple[Layout, int]]) -> None:
+        """Hand the helpers the product for each layout and number of columns."""
+        recipes = []
+        for layout, columns in dict.fromkeys(shapes):
+            recipes += product_kernels(layout, ceil_div(columns, layout.block))
+        self.compiler.compile_ahead(recipes, helpers=self.pool.threads - 1)
+
     def _layout(self, tensor: Tensor) -> Layout:
         """Return the layout that the plan gives a tensor."""
         layout = layout_for(tensor.type, self.compiler.target)
@@ -149,8 +176,14 @@ class MatrixLoader:
             return layout
         if _has_codebook(tensor):
             return replace(layout, interleaved=self.expand_codebooks)
-        interleaved = self.interleave_experts if _is_stacked(tensor) else self.interleave
-        return replace(layout, interleaved=interleaved)
+        if self._is_copied_later(tensor, layout) and not _stays_mapped(tensor, layout):
+            return replace(layout, interleaved=True)  # it has to be copied now in any case
+        return replace(layout, interleaved=self.interleave)
+
+    def _is_copied_later(self, tensor: Tensor, layout: Layout) -> bool:
+        if not self.interleave_later or not layout.quantized or layout.interleaved:
+            return False
+        return len(tensor.shape) == 2 and not _has_codebook(tensor)
 
     def _copy_bytes(self, tensor: Tensor) -> int:
         """Return the memory that loading a tensor takes."""
@@ -176,7 +209,7 @@ class MatrixLoader:
         return groups
 
     def _load_part(
-        self, tensors: list[Tensor], layout: Layout, first_output: int, bias: Floats | None
+        self, tensors: Sequence[Tensor], layout: Layout, first_output: int, bias: Floats | None
     ) -> Part:
         experts = tensors[0].rows // _outputs(tensors[0])
         blocks = ceil_div(tensors[0].columns, layout.block)
@@ -272,11 +305,13 @@ def _has_room_to_expand(tensors: Sequence[Tensor]) -> bool:
     return nbytes <= SMALL_BYTES or 2 * nbytes <= available_memory()
 
 
-def _is_cheap_to_copy(tensors: Sequence[Tensor]) -> bool:
-    """Return whether tensors are small, both in themselves and beside the free memory."""
-    nbytes = sum(tensor.nbytes for tensor in tensors)
-    if nbytes > MAX_COPY_BYTES:
-        return False
+def _total_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def has_room_to_copy(tensors: Sequence[Tensor]) -> bool:
+    """Return whether a quarter of the free memory holds some tensors."""
+    nbytes = _total_bytes(tensors)
     return nbytes <= SMALL_BYTES or 4 * nbytes <= available_memory()
 
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rushlight.core.backends.native.copying import GradualCopy
+from rushlight.core.backends.native.matrices import Matrix, MatrixLoader
 from rushlight.core.backends.native.planning import AttentionPlan, RecurrentPlan
 from rushlight.core.backends.native.pool import Pool
 from rushlight.core.backends.native.recording import Recording, Rows, RowSet, Scratch
 from rushlight.core.backends.ops import Span
 from rushlight.core.backends.paged import Extent
-from rushlight.core.backends.state import StateLayout
+from rushlight.core.backends.state import MAX_DRAFTS, StateLayout
 from rushlight.core.tensors.tensor import Floats
 
 MIN_CAPACITY = 256  # rows
@@ -48,6 +50,7 @@ class Batch(Recording):
         self.layout: StateLayout | None = None  # of the states that it reads and writes
         self.recurrent_plan = RecurrentPlan()
         self.kept_alive: list[object] = []  # memory that its steps reach only by address
+        self.matrices: list[Matrix] = []  # that it multiplies by
         self.work_per_token = 1  # multiply-adds
         self._attention_plans: dict[tuple[RowSet, int, bool], AttentionPlan] = {}
         self._routes: dict[tuple[RowSet, int, int], Routes] = {}
@@ -91,23 +94,29 @@ class Batch(Recording):
 
 
 class NativeProgram:
-    """A `Program`. It is recorded again only for a batch that outgrows its buffers."""
+    """A `Program`. It is recorded again for a batch that outgrows its buffers, or new weights."""
 
     def __init__(
         self,
         pool: Pool,
+        loader: MatrixLoader,
         scratch: Scratch,
         record: Callable[[Batch], Rows],
         current_profile: Callable[[], Counter[str] | None],
     ) -> None:
         self._pool = pool
+        self._loader = loader
         self._scratch = scratch
         self._record = record
         self._current_profile = current_profile
         self._capacity = 0
+        self._decode_steps = 0
+        self._copy: GradualCopy | None = None
 
     def __call__(self, spans: Sequence[Span], *inputs: Floats) -> Floats:
         row_count = sum(span.count for span in spans)
+        if self._capacity and row_count <= (1 + MAX_DRAFTS) * len(spans):
+            self._count_decode_step()
         if row_count > self._capacity:
             self._record_for(row_count, inputs)
         extents = [span.state.begin(span.count, span.drafts) for span in spans]
@@ -123,6 +132,16 @@ class NativeProgram:
         for span, extent in zip(spans, extents, strict=True):
             span.state.next = extent
         return self._result.array(self._result.row_set.count.item())
+
+    def _count_decode_step(self) -> None:
+        """Move to copied weights, once there have been enough steps."""
+        self._decode_steps += 1
+        if self._decode_steps <= self._loader.steps_before_copying:
+            return
+        if self._copy is None:
+            self._copy = GradualCopy(self._loader, self._batch.matrices)
+        if self._copy.advance():
+            self._capacity = 0  # so that it is recorded again
 
     def _record_for(self, row_count: int, inputs: Sequence[Floats]) -> None:
         """Record the function, with buffers for the next power of two of rows."""
