@@ -19,6 +19,8 @@ MIN_CAPACITY = 256  # rows
 
 # Multiply-adds before control returns to Python, where Ctrl-C takes effect.
 WORK_BETWEEN_STOPS = 1 << 34
+# What a step of several rows counts as, towards copying the weights. It gains so much more by that.
+SEVERAL_ROWS_STEPS = 5
 
 
 class Routes:
@@ -116,7 +118,7 @@ class NativeProgram:
     def __call__(self, spans: Sequence[Span], *inputs: Floats) -> Floats:
         row_count = sum(span.count for span in spans)
         if self._capacity and row_count <= (1 + MAX_DRAFTS) * len(spans):
-            self._count_decode_step()
+            self._count_decode_step(row_count)
         if row_count > self._capacity:
             self._record_for(row_count, inputs)
         extents = [span.state.begin(span.count, span.drafts) for span in spans]
@@ -133,9 +135,9 @@ class NativeProgram:
             span.state.next = extent
         return self._result.array(self._result.row_set.count.item())
 
-    def _count_decode_step(self) -> None:
+    def _count_decode_step(self, row_count: int) -> None:
         """Move to copied weights, once there have been enough steps."""
-        self._decode_steps += 1
+        self._decode_steps += 1 if row_count == 1 else SEVERAL_ROWS_STEPS
         if self._decode_steps <= self._loader.steps_before_copying:
             return
         if self._copy is None:
