@@ -20,7 +20,9 @@ import psutil
 from speed import model_file, output_of
 
 import rushlight
+from rushlight.core.backends.native.copying import COMPILING_STEPS, COPYING_STEPS
 from rushlight.core.layers.inputs import SequenceInput
+from rushlight.core.models.draft_head import DRAFTS_BEFORE_COPY
 from rushlight.files import cache_folder
 
 RUSHLIGHT = sys.executable, "-m", "rushlight"
@@ -63,7 +65,7 @@ def seconds(work: Callable[[], object]) -> float:
 def startup(options: argparse.Namespace) -> None:
     compileall.compile_dir(Path(rushlight.__file__).parent, quiet=1)  # as installing it does
     for name in ("smol-Q4_0", "qwen3.5-4b", "gemma-4-e2b"):
-        path = model_file(options.models, name)
+        path = model_file(options.models, name, options.llama_source)
         command = *RUSHLIGHT, "generate", "-m", path, "-n", 1, "-t", 2, "Hello"
         with tempfile.TemporaryDirectory() as empty:
             first = seconds(lambda c=command: output_of(*c, environment={"RUSHLIGHT_CACHE": empty}))
@@ -80,7 +82,9 @@ def startup(options: argparse.Namespace) -> None:
 
 def memory(options: argparse.Namespace) -> None:
     for name in ("smol-Q4_0", "1b-IQ2_XS", "qwen3.5-4b", "gemma-4-e2b"):
-        path, resident, private = model_file(options.models, name), 0, 0
+        path = model_file(options.models, name, options.llama_source)
+        resident = 0
+        private = 0
         command = [*RUSHLIGHT, "generate", "-m", str(path), "-n", "4", "--raw", " the" * 128]
         process = psutil.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -97,29 +101,43 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def drafts(options: argparse.Namespace) -> None:
-    """Time a pass with drafts and, with the hybrid, making one. Random weights accept none."""
-    for name in ("smol17-Q4_K_M", "qwen3.5-4b", "hybrid-Q4_K"):
-        model = rushlight.load(model_file(options.models, name)).engine.model
-        state = model.new_state()
+    """Time a pass with two drafts, and the making of one. Random weights accept none."""
+    time_drafts(options, "smol17-Q4_K_M", drafter=None)
+    time_drafts(options, "qwen3.5-4b", drafter="qwen3.5-4b-drafter")
+    time_drafts(options, "gemma-4-e2b", drafter="gemma-4-e2b-drafter")
 
-        def check(rows: int, model=model, state=state) -> float:
-            return seconds(
-                lambda: model.logits(
-                    [SequenceInput(state, [1] * rows, outputs=rows, drafts=rows - 1)]
-                )
-            )
 
-        one, three = in_turn(7, lambda: check(1), lambda: check(3))
-        print(f"drafts, {name}: one row {one * 1e3:.1f} ms, three rows {three / one:.2f}x")
-        if model.predictor:
-            state.rollback()
+def time_drafts(options: argparse.Namespace, name: str, drafter: str | None) -> None:
+    path = model_file(options.models, name, options.llama_source)
+    draft_path = drafter and model_file(options.models, drafter, options.llama_source)
+    model = rushlight.load(path, draft=draft_path).engine.model
+    state = model.new_state()
+    model.logits([SequenceInput(state, [1])])
+    state.commit(1)
 
-            def draft(model=model, state=state) -> float:
-                predictor = model.predictor
-                sequence = SequenceInput(state, [1])
-                return seconds(lambda: predictor.head(predictor.predict(sequence, [])))
+    def check(rows: int) -> float:
+        sequence = SequenceInput(state, [1] * (1 + rows), outputs=rows, drafts=rows - 1)
+        taken = seconds(lambda: model.logits([sequence]))
+        state.rollback()
+        return taken
 
-            print(f"drafts, {name}: making one takes {in_turn(7, draft)[0] / one:.2f} of a step")
+    for stage in "mapped", "copied":
+        one, three = in_turn(9, lambda: check(1), lambda: check(3))
+        print(f"drafts, {name}, {stage}: one row {one * 1e3:.1f} ms, three {three / one:.2f}x")
+        model.ops.loader.steps_before_copying = 0
+        if stage == "mapped":
+            in_turn(COMPILING_STEPS + COPYING_STEPS, lambda: check(1))
+    predictor = model.predictor
+    if predictor is None:
+        return
+
+    def draft() -> float:
+        sequence = SequenceInput(state, [1, 1])
+        return seconds(lambda: predictor.head(predictor.predict(sequence, [])))
+
+    for stage, rounds in ("at first", 9), ("later", 3 * DRAFTS_BEFORE_COPY):
+        (taken,) = in_turn(rounds, draft)
+        print(f"drafts, {name}: making one takes {taken / one:.3f} of a step {stage}")
 
 
 def serial(options: argparse.Namespace) -> None:
@@ -234,6 +252,7 @@ def main() -> None:
     parser.add_argument(
         "--peer-python", default=sys.executable, help="an interpreter that has llama-cpp-python"
     )
+    parser.add_argument("--llama-source", type=Path, help="for the replicas' vocabularies")
     options = parser.parse_args()
     for name in options.parts:
         parts[name](options)

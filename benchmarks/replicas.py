@@ -9,7 +9,7 @@ that is too short is padded with unused tokens.
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
@@ -182,6 +182,67 @@ def gemma4_e2b() -> Replica:
     return Replica("gemma4", keys, tensors, "gemma-4", "google-gemma-4-31B-it")
 
 
+def qwen35_4b_drafter() -> Replica:
+    """Return the 4B's layer for multi-token prediction, alone, as in an `mtp-` file."""
+    model = REPLICAS["qwen3.5-4b"]()
+    layers = model.keys["block_count"]
+    hidden = model.keys["embedding_length"]
+    last_layer = f"blk.{layers - 1}."
+    tensors = {name: model.tensors[name] for name in ("token_embd.weight", "output_norm.weight")}
+    for name, spec in model.tensors.items():
+        if name.startswith(last_layer):
+            tensors[name.replace(last_layer, f"blk.{layers}.")] = spec
+    joining = {"nextn.eh_proj": (Q.Q8_0, (hidden, 2 * hidden))}
+    for norm in "enorm", "hnorm", "shared_head_norm":
+        joining[f"nextn.{norm}"] = (Q.F32, (hidden,))
+    keys = model.keys | {"block_count": layers + 1, "nextn_predict_layers": 1}
+    return replace(model, keys=keys, tensors=tensors | in_layer(layers, joining))
+
+
+def gemma4_e2b_drafter() -> Replica:
+    """Return the E2B's assistant, with its sparse head."""
+    model = gemma4_e2b()
+    vocabulary, model_hidden = model.tensors["token_embd.weight"][1]
+    hidden, mlp, heads, clusters = 256, 2048, 4, 2048
+    windowed = [True, True, True, False]
+    keys = model.keys | {
+        "block_count": len(windowed),
+        "embedding_length": hidden,
+        "embedding_length_out": model_hidden,
+        "feed_forward_length": mlp,
+        "attention.head_count": heads,
+        "attention.sliding_window_pattern": windowed,
+        "attention.shared_kv_layers": len(windowed),
+        "embedding_length_per_layer_input": 0,
+    }
+    del keys["final_logit_softcapping"]
+    tensors = {
+        "token_embd.weight": (Q.Q8_0, (vocabulary, hidden)),
+        "output_norm.weight": (Q.F32, (hidden,)),
+        "rope_freqs.weight": (Q.F32, (256,)),
+        "nextn.pre_projection.weight": (Q.Q8_0, (hidden, 2 * model_hidden)),
+        "nextn.post_projection.weight": (Q.Q8_0, (model_hidden, hidden)),
+        "mtp.centroids.weight": (Q.Q8_0, (clusters, hidden)),
+        "mtp.token_ordering.weight": (Q.F32, (vocabulary,)),
+    }
+    for index, slides in enumerate(windowed):
+        head = 256 if slides else 512
+        layer = dict.fromkeys(
+            ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), (Q.F32, (hidden,))
+        )
+        layer |= {
+            "attn_q": (Q.Q8_0, (heads * head, hidden)),
+            "attn_q_norm": (Q.F32, (head,)),
+            "attn_output": (Q.Q8_0, (hidden, heads * head)),
+            "ffn_gate": (Q.Q8_0, (mlp, hidden)),
+            "ffn_up": (Q.Q8_0, (mlp, hidden)),
+            "ffn_down": (Q.Q8_0, (hidden, mlp)),
+            "layer_output_scale": (Q.F32, (1,)),
+        }
+        tensors |= in_layer(index, layer)
+    return replace(model, architecture="gemma4-assistant", keys=keys, tensors=tensors)
+
+
 def gpt_oss(layers: int) -> Replica:
     hidden, experts, vocabulary = 2880, 32, 201088
     keys = {
@@ -235,7 +296,9 @@ REPLICAS = {
     "qwen3.5-35b-a3b": lambda: qwen35(
         layers=8, hidden=2048, kv_heads=2, experts=256
     ),  # of 40 layers
+    "qwen3.5-4b-drafter": qwen35_4b_drafter,
     "gemma-4-e2b": gemma4_e2b,
+    "gemma-4-e2b-drafter": gemma4_e2b_drafter,
     "gpt-oss-20b": lambda: gpt_oss(layers=6),  # of 24
 }
 
@@ -243,6 +306,8 @@ REPLICAS = {
 def random_floats(name: str, count: int, rng: np.random.Generator) -> np.ndarray:
     if "rope_freqs" in name:
         return np.where(np.arange(count) < count // 4, 1, 1e30)
+    if "token_ordering" in name:
+        return rng.permutation(count)
     if name.endswith("ssm_a"):
         return -np.exp(rng.normal(-2, 1.5, count))
     if "norm" in name or "scale" in name:
