@@ -24,13 +24,14 @@ from rushlight.core.quant.workers import STRIP_ROWS, Workers
 from rushlight.core.tensors import views
 from rushlight.core.tensors.tensor import Tensor
 
-# These are rough guesses. For SmolLM2-1.7B they gave 61 minutes, and the run took 51.
+# These are rough guesses. For SmolLM2-1.7B they give 49 minutes, where a run takes 44.
 OVERHEAD = 1.3  # for attention, norms and copies
 WRITING_SLOWNESS = 1.3  # of a token that is generated, beside one that is prefilled
 SEARCH_COST = 6000  # of rounding a weight, in NumPy's multiply-adds
 
 MIN_TIMED_WORK = 1e12  # less takes seconds on any machine
 TIMED_WIDTH = 1024
+TIMING_SECONDS = 0.5
 
 
 class Work(NamedTuple):
@@ -102,8 +103,9 @@ def _numpy_rate(workers: Workers) -> float:
 
 
 def _least_seconds(function: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(5):
+    """Return the best of many runs, so that a moment's other work does not count."""
+    seconds: list[float] = []
+    while sum(seconds) < TIMING_SECONDS:
         started = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - started)
