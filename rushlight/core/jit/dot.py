@@ -52,6 +52,7 @@ class Dot:
         self.sums = start
         self.element = Type("i", bits)
         self.max_weight = max_weight
+        self.steps = 0
         # Pairs of bytes are summed in 16 bits, and widened only when one more could overflow.
         self.narrow_sums: Value | None = None
         self.narrow_count = 0
@@ -59,6 +60,7 @@ class Dot:
 
     def add(self, weight_words: Value, input_words: Value) -> None:
         """Add the products of one word of weights and one of inputs, in each lane."""
+        self.steps += 1
         isa = target().isa
         weights = weight_words.view(self.element)
         inputs = input_words.view(self.element)
@@ -114,14 +116,18 @@ class Dot:
 
 
 def transposed_totals(dots: Sequence[Dot]) -> Value:
-    """Return the totals of four dots of two steps each, in which every four lanes are one row.
+    """Return the totals of four dots of equal length, in which every four lanes belong together.
 
-    Lane 4 i + k of the result is the sum of lanes 4 i to 4 i + 3 of dot k.
+    Lane 4 i + k of the result is the sum of lanes 4 i to 4 i + 3 of dot k. Two rounds of additions
+    make it, each in 16 bits while those hold the sums.
     """
     narrow_sums = [dot.narrow_sums for dot in dots if dot.narrow_sums is not None]
-    if narrow_sums and dots[0].max_narrow_count >= 8:  # two steps of four lanes fit in 16 bits
-        return _pair_sums(_transpose_and_add(narrow_sums))
-    return _transpose_and_add([dot.total() for dot in dots])
+    room = dots[0].max_narrow_count // dots[0].steps  # for so many lanes' sums in 16 bits
+    if narrow_sums and room >= 4:
+        return _pair_sums(_second_round(_first_round(narrow_sums)))
+    if narrow_sums and room >= 2:
+        return _second_round([_pair_sums(sums) for sums in _first_round(narrow_sums)])
+    return _second_round(_first_round([dot.total() for dot in dots]))
 
 
 def dots_of_two_tokens(words: Sequence[Value], first: Pointer, second: Pointer) -> list[Value]:
@@ -155,12 +161,18 @@ def _pair_sums(shorts: Value) -> Value:
     return _pair_products(shorts, shorts.type(1))
 
 
-def _transpose_and_add(vectors: Sequence[Value]) -> Value:
-    """Return one vector whose word 4 i + k is the sum of words 4 i to 4 i + 3 of vector k."""
-
-    def zip_and_add(x: Value, y: Value, patterns: Sequence[Sequence[int]]) -> Value:
-        low, high = (zip_words(x.view(I32), y.view(I32), picks).view(x.type) for picks in patterns)
-        return low + high
-
+def _first_round(vectors: Sequence[Value]) -> list[Value]:
+    """Return two vectors for four. In each, every four words are half-sums of two of them."""
     a, b, c, d = vectors
-    return zip_and_add(zip_and_add(a, b, BY_WORDS), zip_and_add(c, d, BY_WORDS), BY_PAIRS)
+    return [_zip_and_add(a, b, BY_WORDS), _zip_and_add(c, d, BY_WORDS)]
+
+
+def _second_round(vectors: Sequence[Value]) -> Value:
+    """Return one vector for the two of `_first_round`, with the whole sums."""
+    a_and_b, c_and_d = vectors
+    return _zip_and_add(a_and_b, c_and_d, BY_PAIRS)
+
+
+def _zip_and_add(x: Value, y: Value, patterns: Sequence[Sequence[int]]) -> Value:
+    low, high = (zip_words(x.view(I32), y.view(I32), picks).view(x.type) for picks in patterns)
+    return low + high

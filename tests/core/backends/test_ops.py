@@ -1,5 +1,6 @@
 """Every kernel against the NumPy backend, at awkward sizes, on each instruction set and a GPU."""
 
+from dataclasses import replace
 from functools import cache
 
 import gguf
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 
 from rushlight.core.backends import formula
+from rushlight.core.backends.native import backend
 from rushlight.core.backends.native.backend import NativeOps
 from rushlight.core.backends.ops import Recurrence, Routing, Scoring, Selection, Span, Sparsity
 from rushlight.core.backends.reference import ReferenceOps
 from rushlight.core.backends.state import KV, Recurrent, StateLayout
+from rushlight.core.jit import instructions
 from rushlight.core.jit.target import supported_targets
 from rushlight.core.tensors.blocks import FORMATS
 from rushlight.core.tensors.tensor import Tensor, TensorType
@@ -126,6 +129,53 @@ def test_quantized_product(tested, kind):
     np.testing.assert_allclose(
         each_weight, wanted, rtol=3e-7, atol=3e-7 * wanted.max() * bool(FORMATS[kind].m_at)
     )
+
+
+def assert_a_few_tokens_get_the_bits_of_many(ops, build, x):
+    """Check rows as they are stored, and interleaved."""
+    for interleave in True, False:
+        ops.loader.interleave = interleave
+        ops.loader.expand_codebooks = interleave
+        assert_agree(ops, build, x)
+        together = run(ops, build, x)
+        for count in 1, 2, 3:
+            assert np.array_equal(run(ops, build, x[:count]), together[:count])
+
+
+@pytest.mark.other_isa
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q2_K"])
+def test_a_few_tokens_with_the_16_lanes_of_avx512(monkeypatch, kind):
+    """The instructions are plain ones, so that any processor runs them."""
+    wide = replace(supported_targets()["portable"], lanes=16)
+    monkeypatch.setattr(backend, "choose_target", lambda isa: wide)
+    monkeypatch.setattr(instructions, "pinned", lambda register: register)
+    build = product(random_tensor(TensorType[kind], 600, 256), bias=normal(600))
+    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, whole_bytes(5, 256))
+
+
+def test_a_few_tokens_reach_every_row_of_several_sections():
+    tensors = [random_tensor(TensorType.Q8_0, rows, 64) for rows in (640, 32, 509)]
+    build = product(*tensors, bias=normal(1181))
+    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, whole_bytes(5, 64))
+
+
+def test_a_few_tokens_reach_every_row_of_each_head():
+    def build(ops):
+        matrix = ops.matrix({"": random_tensor(TensorType.Q8_0, 3, 600, 64)})
+        return lambda x: ops.linear_by_head(x, matrix)
+
+    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, whole_bytes(5, 192))
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_the_highest_codes_do_not_overflow_a_few_tokens_sums(kind):
+    form = FORMATS[TensorType[kind]]
+    blocks = np.full((32 * 256 // form.size, form.nbytes), 0x7F if kind == "Q8_0" else 0xFF, "u1")
+    for at in {form.d_at, form.m_at} - {None}:
+        blocks[:, at : at + 2] = np.float16([0.01]).view(np.uint8)
+    build = product(Tensor.from_bytes(form.type, (32, 256), blocks))
+    x = np.outer([127, -127, 127, -127], np.ones(256)).astype(np.float32)
+    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, x)
 
 
 @pytest.mark.parametrize(

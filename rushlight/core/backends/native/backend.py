@@ -16,12 +16,13 @@ from rushlight.core.backends.native.kernels import (
     attention,
     encode,
     experts,
+    matmul,
     recurrent,
     rows,
     sparse,
 )
 from rushlight.core.backends.native.layout import InputFormat
-from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part, product_kernels
+from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, Part
 from rushlight.core.backends.native.planning import AttentionPlan
 from rushlight.core.backends.native.pool import pool_for
 from rushlight.core.backends.native.program import Batch, NativeProgram, Routes
@@ -157,11 +158,7 @@ class NativeOps:
         panels_per_head = part.addresses.shape[1]
         panels = heads * panels_per_head
         label = f"matmul {layout.type.name} {part.blocks * layout.block} -> {panels * layout.panel}"
-        kernel, *one_token = [
-            self.compiler.kernel(source, **constants)
-            for source, constants in product_kernels(layout, part.blocks)
-        ]
-        one_token_address = one_token[0].address if one_token else 0
+        kernel = self.compiler.kernel(matmul.matmul, layout=layout)
         self._batch.add_step(
             label,
             row_set.group_count,
@@ -174,7 +171,6 @@ class NativeOps:
             panels,
             panels_per_head,
             part.blocks,
-            one_token_address,
             encoded,
             out,
         )

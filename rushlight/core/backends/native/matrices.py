@@ -103,15 +103,11 @@ class MatrixLoader:
 
     def compile_ahead(self, tensors: Sequence[Tensor]) -> None:
         """Set the other cores to compiling these tensors' products, the largest of the kernels."""
-        self._compile_products((self._layout(tensor), tensor.columns) for tensor in tensors)
+        self._compile_products(self._layout(tensor) for tensor in tensors)
 
     def compile_for_copies(self, parts: Sequence[Part]) -> None:
         """Do as `compile_ahead`, for parts that are about to be copied."""
-        shapes = []
-        for part in parts:
-            columns = part.blocks * part.layout.block
-            shapes.append((replace(part.layout, interleaved=True), columns))
-        self._compile_products(shapes)
+        self._compile_products(replace(part.layout, interleaved=True) for part in parts)
 
     def copied(self, part: Part) -> Part:
         """Return a part interleaved, unless another program has had that done already."""
@@ -162,11 +158,9 @@ class MatrixLoader:
 
         return take
 
-    def _compile_products(self, shapes: Iterable[tuple[Layout, int]]) -> None:
-        """Hand the helpers the product for each layout and number of columns."""
-        recipes = []
-        for layout, columns in dict.fromkeys(shapes):
-            recipes += product_kernels(layout, ceil_div(columns, layout.block))
+    def _compile_products(self, layouts: Iterable[Layout]) -> None:
+        """Hand the helpers the product for each layout."""
+        recipes = [Recipe(matmul.matmul, {"layout": layout}) for layout in dict.fromkeys(layouts)]
         self.compiler.compile_ahead(recipes, helpers=self.pool.threads - 1)
 
     def _layout(self, tensor: Tensor) -> Layout:
@@ -270,14 +264,6 @@ class MatrixLoader:
             if has_outliers.any():
                 raise _OutliersError
         return panels
-
-
-def product_kernels(layout: Layout, blocks: int) -> list[Recipe]:
-    """Return the product for rows of so many blocks, and then any that it calls for one token."""
-    recipes = [Recipe(matmul.matmul, {"layout": layout})]
-    if layout.quantized and not layout.interleaved:
-        recipes.append(Recipe(matmul.one_token, {"layout": layout, "blocks": blocks}))
-    return recipes
 
 
 def _outputs(tensor: Tensor) -> int:

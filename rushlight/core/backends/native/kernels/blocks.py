@@ -8,6 +8,8 @@ All the choices here are made at compile time, so a kernel is only its own type'
 """
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from rushlight.core.backends.native.kernels.bit_fields import (
 )
 from rushlight.core.backends.native.kernels.codebooks import CodebookReader
 from rushlight.core.jit.arithmetic import maximum
-from rushlight.core.jit.instructions import from_half, load_side_by_side, load_transposed, look_up
+from rushlight.core.jit.instructions import from_half, load_transposed, look_up
 from rushlight.core.jit.memory import ceil_div
 from rushlight.core.jit.vector import (
     F32,
@@ -57,30 +59,17 @@ def loose_type(form: BlockFormat) -> Type:
     return Type("u", 8 * len(form.loose_bytes))
 
 
-class BlockReader:
-    """Reads one block of each of a register's worth of rows.
+class BlockReader(ABC):
+    """Reads one block of each of some rows. A subclass knows how they lie.
 
     Bytes are loaded when they are first asked for, and never from outside the block.
     """
 
-    def __init__(
-        self,
-        first: Pointer,
-        stride: Value | None,
-        form: BlockFormat,
-        grid_words: Pointer | None = None,
-    ) -> None:
-        """Rows lie `stride` bytes apart, or are interleaved if that is None."""
-        self.first = first
-        self.stride = stride
+    codebook: CodebookReader  # for a type that has one, as it is stored
+
+    def __init__(self, form: BlockFormat) -> None:
         self.form = form
-        self.lanes = target().lanes
-        self._loaded: dict[int, list[Value]] = {}  # by their first byte
         self._small_quads: dict[tuple[tuple[Bits, ...], int], Value] = {}
-        if form.grid and grid_words and stride is not None:
-            self.codebook = CodebookReader(
-                first, stride, form.grid, form.size, grid_words, self.bits
-            )
 
     def levels(self, group: int, word: int, zero: int) -> Value:
         """Return one word of a group: four columns' levels plus `zero`, with one in each byte."""
@@ -100,16 +89,6 @@ class BlockReader:
             return Factors(scale, self._m)
         minimum = self._small_integer(self.form.minima, group).view(I32).to(F32)
         return Factors(scale, self._m * minimum)
-
-    def quarters(self) -> "list[QuarterReader] | None":
-        """Return readers that do not transpose the rows, or None if these cannot be read so."""
-        if self.stride is None or self.form.group != 2 * LOAD_BYTES:
-            return None
-        for part in self.form.codes:
-            if type(part) is not Bits or not in_consecutive_bytes(part, 0, LOAD_BYTES):
-                return None
-        first_rows = [self.first + row * self.stride for row in range(4)]
-        return [QuarterReader(first, self.stride, self.form) for first in first_rows]
 
     # Scales and minima. `_d` and `_m` are kept, as LLVM would load and convert them again after
     # each pinned sum.
@@ -208,11 +187,6 @@ class BlockReader:
 
     def bits(self, byte: int, shift: int, count: int) -> Value:
         """Return words that start with `count` bits of the block. Those above are not cleared."""
-        if self.stride is not None and count <= 16 and self.form.size == self.form.group:
-            # A block's lone scale is not worth a transpose.
-            rows = (self.first + (row * self.stride + byte) for row in range(self.lanes))
-            return join([row.of(U16)[0] for row in rows]).to(U32) >> shift
-
         words, byte_in_words = self._words_holding(byte, ceil_div(shift + count, 8))
         word, shift = divmod(8 * byte_in_words + shift, 32)
         result = words[word] >> shift
@@ -220,39 +194,61 @@ class BlockReader:
             result |= words[word + 1] << (32 - shift)
         return result
 
+    @abstractmethod
     def _words_holding(self, byte: int, size: int) -> tuple[list[Value], int]:
         """Return consecutive words that hold some bytes, and where those start in them."""
-        if self.stride is None:
-            return self._interleaved_words(byte, size)
+
+
+class StoredReader(BlockReader):
+    """Reads blocks as a file stores them, and transposes them in registers."""
+
+    def __init__(
+        self, blocks: Sequence[Pointer], form: BlockFormat, grid_words: Pointer | None = None
+    ) -> None:
+        """`blocks` has an address for each lane. Without `grid_words`, no codebook is read."""
+        super().__init__(form)
+        self.blocks = blocks
+        self._loaded: dict[int, list[Value]] = {}  # by their first byte
+        if form.grid and grid_words:
+            self.codebook = CodebookReader(blocks, form.grid, form.size, grid_words, self.bits)
+
+    def bits(self, byte: int, shift: int, count: int) -> Value:
+        if count <= 16 and self.form.size == self.form.group:
+            # A block's lone scale is not worth a transpose.
+            return join([(block + byte).of(U16)[0] for block in self.blocks]).to(U32) >> shift
+        return super().bits(byte, shift, count)
+
+    def _words_holding(self, byte: int, size: int) -> tuple[list[Value], int]:
         for start, words in self._loaded.items():
             if start <= byte <= start + LOAD_BYTES - size:
                 return words, byte - start
         start = min(byte, self.form.nbytes - LOAD_BYTES)
-        rows = [self.first + (row * self.stride + start) for row in range(self.lanes)]
-        self._loaded[start] = load_transposed(rows)
+        self._loaded[start] = load_transposed([block + start for block in self.blocks])
         return self._loaded[start], byte - start
 
-    def _interleaved_words(self, byte: int, size: int) -> tuple[list[Value], int]:
-        """Do as `_words_holding`, for a block that is [word, row] and then [row, loose byte]."""
+
+class InterleavedReader(BlockReader):
+    """Reads blocks that lie together as [word, row], and then [row, loose byte]."""
+
+    def __init__(self, blocks: Sequence[Pointer], form: BlockFormat) -> None:
+        """`blocks` has an address for each register's worth of rows."""
+        super().__init__(form)
+        self.blocks = blocks
+
+    def _words_holding(self, byte: int, size: int) -> tuple[list[Value], int]:
         form = self.form
         if byte in form.loose_bytes:
-            after_words = self.first + form.nbytes // 4 * 4 * self.lanes
-            loose = after_words.of(loose_type(form))[0, self.lanes]
+            loose = self._load(form.nbytes // 4, loose_type(form))
             return [loose.to(U32)], byte - form.loose_bytes[0]
         first_word, byte_in_word = divmod(byte - first_word_byte(form), 4)
         words = range(first_word, first_word + ceil_div(byte_in_word + size, 4))
-        return [self.first.of(U32)[word * self.lanes, self.lanes] for word in words], byte_in_word
+        return [self._load(word, U32) for word in words], byte_in_word
 
-
-class QuarterReader(BlockReader):
-    """Reads every fourth row, without transposing: `levels` gives four words of each row."""
-
-    def bits(self, byte: int, shift: int, count: int) -> Value:
-        assert self.stride is not None
-        if byte not in self._loaded:
-            rows = [self.first + (row * self.stride + byte) for row in range(0, self.lanes, 4)]
-            self._loaded[byte] = [load_side_by_side(rows)]
-        return self._loaded[byte][0]
+    def _load(self, word: int, element: Type) -> Value:
+        """Return an element for each row, from where a word's place is."""
+        lanes = target().lanes
+        starts = [block + 4 * word * lanes for block in self.blocks]
+        return join([start.of(element)[0, lanes] for start in starts])
 
 
 def _shift_left(words: Value, bits: int) -> Value:

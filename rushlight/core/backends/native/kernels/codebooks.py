@@ -5,7 +5,7 @@ code of weight i in its low half, and that of weight 4 + i in its high half. A c
 gives the low three bits of its codes, and a field of signs gives the fourth.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rushlight.core.backends.native.kernels.bit_fields import (
     in_consecutive_bytes,
@@ -13,7 +13,7 @@ from rushlight.core.backends.native.kernels.bit_fields import (
     places,
     with_offsets,
 )
-from rushlight.core.jit.vector import I64, U16, Pointer, Value, join, loop, scratch, target
+from rushlight.core.jit.vector import I64, U8, U16, Pointer, Value, join, loop, scratch, target
 from rushlight.core.tensors.blocks import Bits, Grid, width
 
 SIGN_TABLE_WORDS = 256  # that come before the codebook in `decoding.grid_words`
@@ -21,12 +21,11 @@ INDICES_PER_LOAD = 4  # of 16 bits each
 
 
 class CodebookReader:
-    """Reads one block of a register's worth of rows, which lie `stride` bytes apart."""
+    """Reads one block of a register's worth of rows."""
 
     def __init__(
         self,
-        first: Pointer,
-        stride: Value,
+        blocks: Sequence[Pointer],
         grid: Grid,
         block_size: int,
         grid_words: Pointer,
@@ -40,9 +39,13 @@ class CodebookReader:
         self.octets: dict[int, Value] = {}
 
         self.indices = scratch(U16, target().lanes * self.indices_per_row)  # [row, entry]
-        for row in loop(0, target().lanes):
+        addresses = scratch(I64, len(blocks))  # so that the rows can be a loop, and not unrolled
+        for lane, start in enumerate(blocks):
+            addresses[lane] = start.address
+        for row in loop(0, len(blocks)):
+            block = Pointer.at(addresses[row], U8)
             for entry in range(0, self.indices_per_row, 16):
-                indices = _unpack_indices(first + row * stride, grid.index, entry, 16)
+                indices = _unpack_indices(block, grid.index, entry, 16)
                 self.indices[row * self.indices_per_row + entry, 16] = indices
 
     def octet(self, number: int) -> Value:

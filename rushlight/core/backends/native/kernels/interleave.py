@@ -1,7 +1,7 @@
 """Copies quantized rows so that the matrix product need not transpose them. No weight changes."""
 
 from rushlight.core.backends.native.kernels.bit_fields import merge_bits
-from rushlight.core.backends.native.kernels.blocks import BlockReader, first_word_byte, loose_type
+from rushlight.core.backends.native.kernels.blocks import StoredReader, first_word_byte, loose_type
 from rushlight.core.backends.native.layout import expanded_format
 from rushlight.core.jit.compiler import BytesAt, IdsAt
 from rushlight.core.jit.vector import U32, Value, loop, target
@@ -23,7 +23,8 @@ def interleave(
     item_bytes = lanes * row_bytes
 
     for block in loop(0, blocks):
-        reader = BlockReader(source + item * item_bytes + block * form.nbytes, row_bytes, form)
+        first = source + item * item_bytes + block * form.nbytes
+        reader = StoredReader([first + row * row_bytes for row in range(lanes)], form)
         out = panels + item * item_bytes + block * (lanes * form.nbytes)
         for word in range(words):
             out.of(U32)[word * lanes, lanes] = reader.bits(first_word_byte(form) + 4 * word, 0, 32)
@@ -50,7 +51,8 @@ def expand(
 
     for block in loop(0, blocks):
         first = source + item * lanes * row_bytes + block * stored.nbytes
-        reader = BlockReader(first, row_bytes, stored, grid_words.of(U32))
+        starts = [first + row * row_bytes for row in range(lanes)]
+        reader = StoredReader(starts, stored, grid_words.of(U32))
         out = (panels + (item * blocks + block) * (lanes * expanded.nbytes)).of(U32)
         out[0, lanes] = reader.integer(stored.d, 0)
         for word in range(expanded.scale_words):

@@ -1,7 +1,7 @@
 """What the quantized and the float product share: their operands, and the walk over the tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rushlight.core.jit.compiler import Table
 from rushlight.core.jit.instructions import prefetch
@@ -14,13 +14,18 @@ TILE_TOKENS = {32: (6, 4, 3, 2, 1), 16: (4, 3, 2, 1)}  # by the number of regist
 
 @dataclass(frozen=True)
 class Operands:
-    """All that one panel of weights meets. `bias` and `out` start at the panel's first row."""
+    """All that some rows of weights meet. `bias` and `out` start at the first of those rows."""
 
     first_token: Value
     stop_token: Value
     x: Table  # [token, run, word], as `encode.py` writes it
     bias: Pointer
     out: Table
+
+    def from_row(self, row: Value) -> "Operands":
+        """Return the operands of the rows from one on."""
+        out = Table(self.out.start + 4 * row, self.out.stride)
+        return replace(self, bias=self.bias + row, out=out)
 
     def token_tiles(self) -> Iterator[list[Value]]:
         """Loop over the tokens, as many at a time as there are registers for.
