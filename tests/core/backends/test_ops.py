@@ -154,9 +154,9 @@ def test_a_few_tokens_with_the_16_lanes_of_avx512(monkeypatch, kind):
 
 
 def test_a_few_tokens_reach_every_row_of_several_sections():
-    tensors = [random_tensor(TensorType.Q8_0, rows, 64) for rows in (640, 32, 509)]
-    build = product(*tensors, bias=normal(1181))
-    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, whole_bytes(5, 64))
+    tensors = [random_tensor(TensorType.Q8_0, rows, 4096) for rows in (320, 32, 253)]
+    build = product(*tensors, bias=normal(605))
+    assert_a_few_tokens_get_the_bits_of_many(NativeOps(2), build, whole_bytes(5, 4096))
 
 
 def test_a_few_tokens_reach_every_row_of_each_head():

@@ -20,12 +20,11 @@ from rushlight.core.backends.native.layout import BYTE_RUN
 from rushlight.core.jit.arithmetic import minimum
 from rushlight.core.jit.instructions import prefetch
 from rushlight.core.jit.memory import LINE_BYTES
-from rushlight.core.jit.vector import Pointer, Value, Variable, join, loop, target
+from rushlight.core.jit.vector import I64, Pointer, Value, Variable, join, loop, target
 
 MAX_DIRECT_TOKENS = 3  # for so few, unpacking the weights beforehand does not pay
 
-# Much longer strips were measured to be slower. An odd number spreads them over the cache's sets.
-SECTION_PANELS = 17
+STRIP_BYTES = 100_000  # both much shorter and much longer ones were measured to be slower
 # A block's scales may be at its end, so it is asked for at least this long before it is reached.
 MIN_LEAD_BYTES = 256
 
@@ -39,14 +38,24 @@ def multiply_directly(
     strips = 2 if matrix.layout.interleaved else target().lanes
     item_rows = panel_rows // strips  # in each strip
 
-    item_in_section = item % SECTION_PANELS
+    section_panels = _section_panels(matrix, item_rows)
+    item_in_section = item % section_panels
     first_panel = item - item_in_section
-    strip_rows = minimum(matrix.panels - first_panel, SECTION_PANELS) * item_rows
+    strip_rows = minimum(matrix.panels - first_panel, section_panels) * item_rows
     item_start = first_panel * panel_rows + item_in_section * item_rows
 
     for row in loop(item_start, item_start + item_rows, matrix.band_rows):
         first_rows = [row + strip * strip_rows for strip in range(strips)]
         _multiply_bands(matrix, first_rows, operands, token_count)
+
+
+def _section_panels(matrix: QuantizedMatrix, item_rows: int) -> Value:
+    """Return the panels in every section but the last, which may have fewer.
+
+    It is an odd number, so that the strips start in different sets of the cache.
+    """
+    wanted = I64(STRIP_BYTES) // (item_rows * matrix.row_bytes) + 1
+    return (minimum(wanted, matrix.panels) - 1) | 1
 
 
 def _multiply_bands(
