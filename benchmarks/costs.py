@@ -20,7 +20,6 @@ import psutil
 from speed import model_file, output_of
 
 import rushlight
-from rushlight.core.backends.native.copying import COMPILING_STEPS, COPYING_STEPS
 from rushlight.core.layers.inputs import SequenceInput
 from rushlight.core.models.draft_head import DRAFTS_BEFORE_COPY
 from rushlight.files import cache_folder
@@ -124,9 +123,7 @@ def time_drafts(options: argparse.Namespace, name: str, drafter: str | None) -> 
     for stage in "mapped", "copied":
         one, three = in_turn(9, lambda: check(1), lambda: check(3))
         print(f"drafts, {name}, {stage}: one row {one * 1e3:.1f} ms, three {three / one:.2f}x")
-        model.ops.loader.steps_before_copying = 0
-        if stage == "mapped":
-            in_turn(COMPILING_STEPS + COPYING_STEPS, lambda: check(1))
+        model.ops.loader.is_hurried = True
     predictor = model.predictor
     if predictor is None:
         return

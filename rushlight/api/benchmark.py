@@ -1,6 +1,5 @@
 """Times a model through its streams, so that sampling and decoding count as in `generate`."""
 
-import math
 import random
 import statistics
 import time
@@ -84,7 +83,7 @@ def benchmark(
             prefill = timer.measure(prompt_tokens, gen_tokens=0, sequences=1, repeats=repeats)
         if gen_tokens:
             if model.ops.name == "native":
-                timer.settle(gen_tokens)
+                timer.copy_weights()
             decode = timer.measure(1, gen_tokens, sequences, repeats)
         return Benchmark(model.ops.name, model.ops.isa, model.ops.threads, prefill, decode)
 
@@ -137,17 +136,15 @@ class _Timer:
             host_milliseconds_per_token=host_milliseconds,
         )
 
-    def settle(self, max_tokens: int) -> None:
-        """Decode until the native backend has copied its weights, as it does in a long reply."""
-        from rushlight.core.backends.native.copying import COMPILING_STEPS, COPYING_STEPS
-
+    def copy_weights(self) -> None:
+        """Have the native backend make the copy that it would make in a long reply."""
         loader = cast("NativeOps", self.ops).loader
-        loader.steps_before_copying = 0
-        steps = COMPILING_STEPS + COPYING_STEPS
-        tokens = min(max_tokens, steps)
-        for _ in range(math.ceil(steps / tokens)):
-            (stream,) = self._start_streams(1, tokens, sequences=1)
+        loader.is_hurried = True
+        try:
+            (stream,) = self._start_streams(prompt_tokens=1, gen_tokens=1, sequences=1)
             stream.result()
+        finally:
+            loader.is_hurried = False
 
     def _start_streams(self, prompt_tokens: int, gen_tokens: int, sequences: int) -> list[Stream]:
         """Queue the jobs of one run, with nothing in the cache but the first `depth` tokens."""

@@ -15,7 +15,8 @@ import pytest
 
 import rushlight
 from rushlight import RushlightError
-from tests.checkpoints import FAMILIES
+from rushlight.core.backends.native import matrices
+from tests.checkpoints import FAMILIES, IDS, extend
 from tests.writing import TINY, command, shared_model
 
 
@@ -147,6 +148,24 @@ def test_a_benchmark_leaves_the_prefix_cache_alone():
     assert model.generate(prompt, max_tokens=1).timings.cached_tokens == len(prompt) - 1
     with pytest.raises(RushlightError, match="repeats should be above 0"):
         model.benchmark(repeats=0)
+
+
+def test_a_benchmark_copies_mapped_weights_and_no_answer_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(matrices, "MAX_BYTES_COPIED_AT_ONCE", 0)
+    rushlight.quantize(TINY, tmp_path / "tiny.gguf", type="Q8_0")
+    model = rushlight.load(tmp_path / "tiny.gguf", threads=1)
+    head_parts = model.engine.model.load_head().matrix.parts
+    before = answers_of(model.engine.model)
+    assert not head_parts[0].layout.interleaved
+    model.benchmark(prompt_tokens=0, gen_tokens=1, repeats=1)
+    assert head_parts[0].layout.interleaved
+    assert np.array_equal(answers_of(model.engine.model), before)
+
+
+def answers_of(transformer):
+    """Return the logits of a prompt, and of one more token."""
+    state = transformer.new_state()
+    return [extend(transformer, state, ids) for ids in (IDS[:5], IDS[:6])]
 
 
 def test_embedding_to_a_file_resumes(tmp_path, caplog):

@@ -9,7 +9,7 @@ import pytest
 
 from rushlight.core.backends.native import matrices
 from rushlight.core.backends.native.backend import NativeOps
-from rushlight.core.backends.native.copying import COMPILING_STEPS
+from rushlight.core.backends.native.copying import COMPILING_STEPS, STEPS_BEFORE_COPYING
 from rushlight.core.backends.ops import Span
 from rushlight.core.backends.state import StateLayout
 from rushlight.core.tensors.tensor import Tensor, TensorType
@@ -70,11 +70,25 @@ def test_a_larger_model_is_copied_after_decoding_for_a_while_and_keeps_its_bits(
     expected = seldom_used(spans, x).copy()
 
     monkeypatch.setattr(matrices, "available_memory", lambda: available_later)
-    for _ in range(2 + matrices.STEPS_BEFORE_COPYING + COMPILING_STEPS):
+    for _ in range(2 + STEPS_BEFORE_COPYING + COMPILING_STEPS):
         assert not matrix.parts[0].layout.interleaved
         assert np.array_equal(program(spans, x), expected)
     assert matrix.parts[0].layout.interleaved == is_copied
     assert np.array_equal(seldom_used(spans, x), expected)
+
+
+def test_the_experts_of_a_larger_model_stay_mapped(monkeypatch):
+    monkeypatch.setattr(matrices, "MAX_BYTES_COPIED_AT_ONCE", 0)
+    tensors = [as_mapped(64, 64), as_mapped(4, 64, 64)]
+    ops = NativeOps(1)
+    assert ops.plan_memory(tensors) == 0
+    dense, experts = (ops.matrix({"": tensor}) for tensor in tensors)
+    program = ops.compile(lambda x: ops.linear(ops.linear(x, dense), experts))
+    ops.loader.is_hurried = True
+    for _ in range(2):
+        program([Span(ops.new_state(StateLayout()), 1)], np.ones((1, 64), np.float32))
+    assert dense.parts[0].layout.interleaved
+    assert not experts.parts[0].layout.interleaved
 
 
 @pytest.mark.parametrize(("available", "copied"), [(160 * MB, 140 * 2**19), (140 * MB, 0)])

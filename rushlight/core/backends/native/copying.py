@@ -1,6 +1,6 @@
 """Replaces a program's mapped weights by interleaved copies, a few at each step of decode.
 
-A copy takes as long as twenty steps or more, and saves about a tenth of each later one. So a short
+A copy takes as long as twenty steps or more, and saves up to a tenth of each later one. So a short
 reply is better off without it, and a long one should not stop for it.
 """
 
@@ -10,6 +10,7 @@ from rushlight.core.backends.native.matrices import Matrix, MatrixLoader, has_ro
 from rushlight.core.jit.memory import ceil_div
 from rushlight.core.tensors.tensor import Tensor
 
+STEPS_BEFORE_COPYING = 256
 COMPILING_STEPS = 8  # in which other cores make the new kernels
 COPYING_STEPS = 32
 
@@ -35,8 +36,13 @@ class GradualCopy:
     def advance(self) -> bool:
         """Do one step's share. Return True once, when it is time to record the program again."""
         self._steps += 1
-        if not self._places or self._steps <= COMPILING_STEPS:
+        if not self._places:
             return False
+        if self._loader.is_hurried:
+            self._parts_per_step = len(self._places)
+        elif self._steps <= COMPILING_STEPS:
+            return False
+
         for matrix, index in self._places[: self._parts_per_step]:
             matrix.parts[index] = self._loader.copied(matrix.parts[index])
         del self._places[: self._parts_per_step]

@@ -35,7 +35,6 @@ from rushlight.core.tensors.views import PLAIN_TYPES
 from rushlight.errors import RushlightError
 
 MAX_BYTES_COPIED_AT_ONCE = 256_000_000  # which takes a fraction of a second
-STEPS_BEFORE_COPYING = 256  # of decode, for a larger model: see `copying.py`
 # With more threads, a product keeps up with the memory in any layout, and fewer bytes are better.
 MAX_COPYING_THREADS = 8
 
@@ -75,16 +74,16 @@ class MatrixLoader:
         self.arena = Arena()
         self.interleave = False
         self.interleave_later = False
-        self.steps_before_copying = STEPS_BEFORE_COPYING
+        self.is_hurried = False  # then the later copy is made whole at the next step of decode
         self.expand_codebooks = False
 
     def plan(self, tensors: Sequence[Tensor]) -> int:
         """Choose which quantized weights to interleave. Return the bytes that loading will take.
 
-        An interleaved copy decodes about a tenth faster where cores are few. A small model gets
-        one at once. A larger one starts mapped, and all but its experts are copied once it has
-        decoded for a while. An expanded codebook type decodes two or three times as fast, which is
-        worth half of the free memory.
+        An interleaved copy decodes a little faster where cores are few, and checks drafts much
+        faster. A small model gets one at once. A larger one starts mapped, and all but its experts
+        are copied once it has decoded for a while. An expanded codebook type decodes two or three
+        times as fast, which is worth half of the free memory.
         """
         choice = os.environ.get("RUSHLIGHT_WEIGHTS", "").lower()
         if choice in ("mapped", "copied"):

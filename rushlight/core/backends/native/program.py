@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rushlight.core.backends.native.copying import GradualCopy
+from rushlight.core.backends.native.copying import STEPS_BEFORE_COPYING, GradualCopy
 from rushlight.core.backends.native.matrices import Matrix, MatrixLoader
 from rushlight.core.backends.native.planning import AttentionPlan, RecurrentPlan
 from rushlight.core.backends.native.pool import Pool
@@ -138,7 +138,7 @@ class NativeProgram:
     def _count_decode_step(self, row_count: int) -> None:
         """Move to copied weights, once there have been enough steps."""
         self._decode_steps += 1 if row_count == 1 else SEVERAL_ROWS_STEPS
-        if self._decode_steps <= self._loader.steps_before_copying:
+        if self._decode_steps <= STEPS_BEFORE_COPYING and not self._loader.is_hurried:
             return
         if self._copy is None:
             self._copy = GradualCopy(self._loader, self._batch.matrices)
