@@ -39,6 +39,11 @@ DECODE_TIMES = {
 }
 USUAL_MIXES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 
+# Less of a small model's step is in its weights. A mix of SmolLM2-135M that the times above make
+# a twentieth slower than its Q4_K_M was measured to be as quick.
+SMALL_MODEL_WEIGHTS = 200_000_000
+SMALL_MODEL_LEEWAY = 1.06
+
 FIRST_PRICE = 0.02  # of all the time that is allowed, as a share of the least divergence
 PRICE_STEP = 2.0
 MAX_PRICE_STEPS = 10
@@ -108,7 +113,9 @@ class DecodeClock:
             types = plan_for(tensors, spec, preset).types
             sizes.append(sum(choices(tensors[name])[types[name]] for name in names))
             times.append(sum((self._time(name, types[name]) for name in names), np.zeros(2)))
-        self._allowed = [np.interp(budget, sizes, column) for column in np.transpose(times)]
+        self._allowed = np.array([np.interp(budget, sizes, each) for each in np.transpose(times)])
+        if sum(self._weights_read.values()) < SMALL_MODEL_WEIGHTS:
+            self._allowed *= SMALL_MODEL_LEEWAY
 
     def share(self, name: str, kind: TensorType) -> NDArray[np.float64]:
         """Return the time of one matrix."""

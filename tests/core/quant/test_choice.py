@@ -1,5 +1,6 @@
 """The estimates by which `--size` chooses types, against measuring each choice outright."""
 
+import itertools
 import tempfile
 
 import gguf
@@ -71,8 +72,8 @@ def test_merged_probes_tell_about_what_each_does_alone(encoder_for):
     assert 1 / 2 < ratios.min() <= ratios.max() < 2
 
 
-@pytest.mark.parametrize(("slow_types_damage", "is_quick"), [(0.95, True), (0.1, False)])
-def test_speed_is_bought_unless_it_costs_much_damage(slow_types_damage, is_quick, monkeypatch):
+def choice_of_two_types(monkeypatch, slow_types_damage):
+    """Return the arguments of `quick_types` for a tiny model, at the size of its Q4_K_M."""
     monkeypatch.setitem(speeds.DECODE_TIMES, TensorType.Q5_1, (1, 3))  # slow only in llama.cpp
     checkpoint = open_checkpoint(FAMILIES / "llama")
     spec = configure(checkpoint)
@@ -81,11 +82,40 @@ def test_speed_is_bought_unless_it_costs_much_damage(slow_types_damage, is_quick
     names = matrices(tensors)
     size = sum(budget.choices(tensors[name])[usual[name]] for name in names)
 
-    damage = {TensorType.IQ4_NL: 1.0, TensorType.Q5_1: slow_types_damage}
-    divergences = {name: damage for name in names if usual[name] != TensorType.F16}
-    divergences |= {name: {TensorType.F16: 0.0} for name in names if name not in divergences}
+    divergences = {}
+    for name, damage in zip(names, slow_types_damage, strict=False):
+        divergences[name] = {TensorType.IQ4_NL: 1.0, TensorType.Q5_1: damage}
+        if usual[name] == TensorType.F16:
+            divergences[name] = {TensorType.F16: 0.0}
+    return tensors, spec, divergences, size
+
+
+@pytest.mark.parametrize(("small_weights", "share"), [(0, 1), (10**9, 1 / 1.06)])
+def test_the_time_allowed_is_q4_k_ms_and_a_little_more_for_a_small_model(
+    monkeypatch, small_weights, share
+):
+    monkeypatch.setattr(speeds, "SMALL_MODEL_WEIGHTS", small_weights)
+    tensors, spec, divergences, size = choice_of_two_types(monkeypatch, itertools.repeat(1.0))
+    usual = plan_for(tensors, spec, "Q4_K_M").types
     clock = speeds.DecodeClock(tensors, spec, size)
-    assert clock.total({name: usual[name] for name in names}) == pytest.approx([1, 1])
+    assert clock.total({name: usual[name] for name in divergences}) == pytest.approx([share] * 2)
+
+
+@pytest.mark.parametrize(("slow_types_damage", "is_quick"), [(0.95, True), (0.1, False)])
+def test_speed_is_bought_unless_it_costs_much_damage(slow_types_damage, is_quick, monkeypatch):
+    damages = itertools.repeat(slow_types_damage)
+    tensors, spec, divergences, size = choice_of_two_types(monkeypatch, damages)
+    clock = speeds.DecodeClock(tensors, spec, size)
     assert (clock.total(budget.best_types(tensors, divergences, size)) > 1).any()
     types = speeds.quick_types(tensors, spec, divergences, size)
     assert (clock.total(types) <= 1).all() == is_quick
+
+
+def test_no_more_speed_is_bought_than_is_needed(monkeypatch):
+    damages = np.linspace(0.7, 0.9, 30)
+    tensors, spec, divergences, size = choice_of_two_types(monkeypatch, damages)
+    clock = speeds.DecodeClock(tensors, spec, size)
+    types = speeds.quick_types(tensors, spec, divergences, size)
+    quick = [name for name, kind in types.items() if kind == TensorType.IQ4_NL]
+    with_one_more_slow = [clock.total(types | {name: TensorType.Q5_1}).max() for name in quick]
+    assert clock.total(types).max() <= 1 < max(with_one_more_slow)
