@@ -29,7 +29,7 @@ RareExperts = dict[str, list[int]]  # by the name of their tensor
 DAMPING = 0.15
 TABLE_DAMPING = 0.05  # for a table that is the head too
 TABLE_WINDOWS = 12
-CORRECTION_SHARE = 0.7  # of the least-squares move: all of it would fit the text too closely
+MAX_CORRECTION_SHARE = 0.7  # of the least-squares move: all of it would fit the text too closely
 MIN_EXPERT_TOKENS = 32  # an expert that fewer reach is rounded without feedback
 
 
@@ -140,7 +140,8 @@ class _SideBySide(CalibrationOps):
             missing = _drift(residual) + self._product_of_difference(product)
 
         correlations = self.encoder.workers.product(missing.T, quantized_x)
-        repair = CORRECTION_SHARE * gptq.solve(correlations, kind)
+        tokens, columns = quantized_x.shape
+        repair = _correction_share(columns / tokens) * gptq.solve(correlations, kind)
         if residual is None:  # it is [inputs, inputs]
             return lambda rows, piece: rows @ repair
         return lambda rows, piece: repair[piece]  # it is [outputs, inputs], as the matrix is
@@ -154,6 +155,14 @@ class _SideBySide(CalibrationOps):
             return backend.linear(backend.add(quantized, original, scale=-1), matrix)
 
         return self.model.by_window(multiply)(*np.split(product.x, 2))
+
+
+def _correction_share(columns_per_token: float) -> float:
+    """Return how much of the least-squares move to take.
+
+    With few tokens for each column, damping has already shrunk the move, so more of it is taken.
+    """
+    return min(MAX_CORRECTION_SHARE, 0.3 + 3.2 * columns_per_token)
 
 
 def _drift(residual: Floats) -> Floats:
