@@ -1,6 +1,6 @@
 """Replaces a program's mapped weights by interleaved copies, a few at each step of decode.
 
-A copy takes as long as twenty steps or more, and saves up to a tenth of each later one. So a short
+A copy takes as long as twenty steps or more, and saves about a tenth of each later one. So a short
 reply is better off without it, and a long one should not stop for it.
 """
 
