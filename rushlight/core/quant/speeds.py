@@ -113,9 +113,9 @@ class DecodeClock:
             types = plan_for(tensors, spec, preset).types
             sizes.append(sum(choices(tensors[name])[types[name]] for name in names))
             times.append(sum((self._time(name, types[name]) for name in names), np.zeros(2)))
-        self._allowed = np.array([np.interp(budget, sizes, each) for each in np.transpose(times)])
-        if sum(self._weights_read.values()) < SMALL_MODEL_WEIGHTS:
-            self._allowed *= SMALL_MODEL_LEEWAY
+        is_small = sum(self._weights_read.values()) < SMALL_MODEL_WEIGHTS
+        leeway = SMALL_MODEL_LEEWAY if is_small else 1.0
+        self._allowed = [leeway * np.interp(budget, sizes, each) for each in np.transpose(times)]
 
     def share(self, name: str, kind: TensorType) -> NDArray[np.float64]:
         """Return the time of one matrix."""
