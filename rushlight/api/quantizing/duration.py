@@ -24,7 +24,7 @@ from rushlight.core.quant.workers import STRIP_ROWS, Workers
 from rushlight.core.tensors import views
 from rushlight.core.tensors.tensor import Tensor
 
-# These are rough guesses. For SmolLM2-1.7B they give 49 minutes, where a run takes 44.
+# These are rough guesses. For SmolLM2-1.7B they give 43 minutes, where a run takes 35.
 OVERHEAD = 1.3  # for attention, norms and copies
 WRITING_SLOWNESS = 1.3  # of a token that is generated, beside one that is prefilled
 SEARCH_COST = 6000  # of rounding a weight, in NumPy's multiply-adds
