@@ -52,7 +52,6 @@ class Dot:
         self.sums = start
         self.element = Type("i", bits)
         self.max_weight = max_weight
-        self.steps = 0
         # Pairs of bytes are summed in 16 bits, and widened only when one more could overflow.
         self.narrow_sums: Value | None = None
         self.narrow_count = 0
@@ -60,7 +59,6 @@ class Dot:
 
     def add(self, weight_words: Value, input_words: Value) -> None:
         """Add the products of one word of weights and one of inputs, in each lane."""
-        self.steps += 1
         isa = target().isa
         weights = weight_words.view(self.element)
         inputs = input_words.view(self.element)
@@ -116,16 +114,17 @@ class Dot:
 
 
 def transposed_totals(dots: Sequence[Dot]) -> Value:
-    """Return the totals of four dots of equal length, in which every four lanes belong together.
+    """Return the totals of four dots of one or two steps, whose lanes belong together in fours.
 
     Lane 4 i + k of the result is the sum of lanes 4 i to 4 i + 3 of dot k. Two rounds of additions
     make it, each in 16 bits while those hold the sums.
     """
     narrow_sums = [dot.narrow_sums for dot in dots if dot.narrow_sums is not None]
-    room = dots[0].max_narrow_count // dots[0].steps  # for so many lanes' sums in 16 bits
-    if narrow_sums and room >= 4:
+    count = dots[0].narrow_count  # which each round doubles
+    max_count = dots[0].max_narrow_count
+    if narrow_sums and 4 * count <= max_count:
         return _pair_sums(_second_round(_first_round(narrow_sums)))
-    if narrow_sums and room >= 2:
+    if narrow_sums and 2 * count <= max_count:
         return _second_round([_pair_sums(sums) for sums in _first_round(narrow_sums)])
     return _second_round(_first_round([dot.total() for dot in dots]))
 
