@@ -40,7 +40,7 @@ DECODE_TIMES = {
 USUAL_MIXES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 
 # Less of a small model's step is in its weights. A mix of SmolLM2-135M that the times above make
-# a twentieth slower than its Q4_K_M was measured to be as quick.
+# a few hundredths slower than its Q4_K_M was measured to be as quick in llama.cpp.
 SMALL_MODEL_WEIGHTS = 200_000_000
 SMALL_MODEL_LEEWAY = 1.06
 
